@@ -126,9 +126,17 @@ class _PCNEstimator(BaseEstimator):
         before, since = energies[: -self.patience], energies[-self.patience :]
         return bool(min(since) > min(before) - self.tol)
 
+    def _validated(self, *arrays: Any, **checks: Any) -> Any:
+        """scikit-learn's checks drop a mask, and keep the values under it."""
+        for what, array in zip("Xy", arrays, strict=False):
+            if np.ma.is_masked(array):
+                raise ValueError(f"{what} has masked values. Fill them in, or drop their rows.")
+        return validate_data(self, *arrays, **checks)
+
     def _outputs(self, X: Any) -> NDArray[np.float64]:
         check_is_fitted(self)
-        return np.asarray(self.network_.predict(validate_data(self, X, reset=False)), np.float64)
+        X = self._validated(X, reset=False)
+        return np.asarray(self.network_.predict(X), np.float64)
 
 
 class PCNClassifier(ClassifierMixin, _PCNEstimator):
@@ -142,7 +150,7 @@ class PCNClassifier(ClassifierMixin, _PCNEstimator):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y)
+        X, y = self._validated(X, y)
         check_classification_targets(y)
         classes, indices = np.unique(y, return_inverse=True)
         if len(classes) < 2:
@@ -168,7 +176,7 @@ class PCNRegressor(RegressorMixin, _PCNEstimator):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
         scaler = StandardScaler().set_output(transform="default")
         targets = scaler.fit_transform(y.reshape(len(y), -1).astype(np.float64))
         self._fit(X, targets, targets.shape[1])

@@ -53,3 +53,14 @@ def test_the_parameters_reach_the_network():
 def test_mistakes_are_named(parameters, message):
     with pytest.raises((TypeError, ValueError), match=message):
         PCNRegressor(**parameters).fit(np.eye(3), [1, 2, 3])
+
+
+@pytest.mark.parametrize("kind", [PCNClassifier, PCNRegressor])
+def test_masked_values_are_refused(kind):
+    X, y = np.eye(4), np.arange(4) % 2
+    fitted = kind(epochs=1).fit(np.ma.array(X), y)
+    for call in (fitted.predict, lambda x: fitted.fit(x, y)):
+        with pytest.raises(ValueError, match="X has masked values"):
+            call(np.ma.masked_equal(X, 1))
+    with pytest.raises(ValueError, match="y has masked values"):
+        fitted.fit(X, np.ma.array(y, mask=[0, 0, 0, 1]))

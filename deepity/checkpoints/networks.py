@@ -84,6 +84,7 @@ def progress_in(description: Description, arrays: Arrays, decoder: Decoder) -> P
         {name: arrays[name] for name in description["variables"]},
         description["random_state"],
         decoder.fields(description["state"]),
+        is_configured=True,
         is_trained=True,
     )
 

@@ -71,6 +71,7 @@ class Copies(FlowTools, Weights[OptionsT]):
                 {name: workspace.read(name) for name in workspace.shapes},
                 self._rng.bit_generator.state,
                 {name: copy.deepcopy(getattr(self, attr)) for name, attr in self._saved.items()},
+                self._configured,
                 self._trained,
             )
 
@@ -99,4 +100,5 @@ class Copies(FlowTools, Weights[OptionsT]):
         with self._lock:
             vars(self).update(attributes)
             self.options, self._rng, self._workspace, self._runners = options, rng, workspace, {}
-            self._configured, self._trained = True, progress.is_trained
+            self._has_weights = True
+            self._configured, self._trained = progress.is_configured, progress.is_trained

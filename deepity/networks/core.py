@@ -63,7 +63,7 @@ class Core(ABC, Generic[OptionsT]):
         self._lock = threading.RLock()
         self._runners: dict[Hashable, Runner] = {}
         self._rng = np.random.default_rng()
-        self._configured = self._trained = False
+        self._has_weights = self._configured = self._trained = False
         self._require_memory(copies=1)
         _NETWORKS.add(self)
 
@@ -88,10 +88,12 @@ class Core(ABC, Generic[OptionsT]):
             unstated = self._default_options if self._configured else vars(before)
             self._use(self._options_type.named(unstated | options))
             try:
-                return self.reinitialize(self.options.seed)
+                self.reinitialize(self.options.seed)
             except BaseException:
                 self._use(before)
                 raise
+            self._configured = True
+        return self
 
     def reinitialize(self, seed: int | None = None) -> Self:
         """Draw new weights and forget all training. Without a seed, the random stream goes on."""
@@ -104,7 +106,7 @@ class Core(ABC, Generic[OptionsT]):
             for name, array in self._initial_variables().items():
                 workspace.write(name, array)
             self._workspace, self._runners, self._columns = workspace, {}, {}
-            self._configured, self._trained = True, False
+            self._has_weights, self._trained = True, False
         return self
 
     @property
@@ -139,7 +141,7 @@ class Core(ABC, Generic[OptionsT]):
     def _ready(self) -> Workspace:
         """The workspace, with default weights if the network was never configured."""
         with self._lock:
-            if not self._configured:
+            if not self._has_weights:
                 self.reinitialize()
             return self._workspace
 

@@ -36,4 +36,5 @@ class Progress:
     variables: Mapping[str, NDArray[Any]]
     random_state: Mapping[str, Any]
     attributes: Mapping[str, Any]
+    is_configured: bool
     is_trained: bool

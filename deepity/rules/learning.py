@@ -11,11 +11,13 @@ from deepity.program.gradients import gradient
 from deepity.program.tensor import Tensor
 from deepity.rules.landscape import Landscape, Tensors
 from deepity.rules.modifiers import Incremental, Optimize
-from deepity.rules.optimizers import as_optimizer, optimizer_step
+from deepity.rules.optimizers import Adam, as_optimizer, optimizer_step
 from deepity.rules.precisions import learned_precisions
 from deepity.rules.predictive_coding import Outcome, PredictiveCoding, Query
 from deepity.rules.start import starting_states
 from deepity.rules.terms import leading_terms
+
+GRADIENT_PER_ENERGY = 10  # on large data, both grow as its square
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def backprop_lesson(rule: PredictiveCoding, query: Query, optimize: Optimize) ->
     gradients = {key: per_batch(x) for key, x in sums.items()}
     energy = batch_mean(loss(landscape.weights))
     changed = optimize(gradients, {})
-    sound = are_finite(clamp.values()) & ops.isfinite(energy) & _usable(rule, gradients, changed)
+    sound = are_finite(clamp.values()) & _usable(rule, energy, gradients, changed)
     return Lesson(gradients, changed, energy, sound)
 
 
@@ -104,14 +106,19 @@ def _concluded(
     landscape, states = outcome.settling.landscape, outcome.settling.states
     changed = changed | learned_precisions(landscape, states, float(rule.options.precision_rate))
     energy = batch_mean(landscape.energy(states))
-    sound = outcome.batch_is_sound & sound & _usable(rule, gradients, changed)
+    sound = outcome.batch_is_sound & sound & _usable(rule, energy, gradients, changed)
     return Lesson(gradients, changed, energy, sound, outcome)
 
 
-def _usable(rule: PredictiveCoding, gradients: Tensors, changed: Tensors) -> Tensor | float:
-    """1 if the gradients in use are finite. That costs a pass, so is checked only if in doubt."""
+def _usable(rule: PredictiveCoding, energy: Tensor, gradients: Tensors, changed: Tensors) -> Tensor:
+    """1 if the optimiser can take the gradients in use.
+
+    Reading them costs a pass, so is done only if they may have poles. Otherwise the energy
+    stands in for their size. An overflow in Adam's squares would stop learning for good.
+    """
+    squares = isinstance(as_optimizer(rule.options.optimizer), Adam)
     sums = [ops.sum(x) for key, x in gradients.items() if key in changed and rule.has_poles]
-    return ops.isfinite(sum(sums)) if sums else 1.0
+    return ops.isfinite(sum(sums, ops.square(GRADIENT_PER_ENERGY * energy) if squares else energy))
 
 
 def _nudged(landscape: Landscape, clamp: Tensors, nudge: float) -> Tensors:

@@ -165,3 +165,11 @@ def test_a_subclasss_attributes_survive_pickling_and_copying():
     for twin in (pickle.loads(pickle.dumps(net)), copy.deepcopy(net)):
         assert twin.notes == net.notes
         assert twin.notes is not net.notes
+
+
+def test_a_rate_set_before_configure_outlasts_copying():
+    net = dp.PCN([2, 3, 1])
+    net.set_learning_rate(0.25)
+    for each in (pickle.loads(pickle.dumps(net)), copy.deepcopy(net), net):
+        assert each.configure().learning_rate == 0.25
+        assert copy.deepcopy(each).configure().learning_rate == 1e-3

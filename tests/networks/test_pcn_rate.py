@@ -114,6 +114,18 @@ def test_an_overflow_is_not_blamed_on_the_rate(device):
     assert net.inference_rate == 0.1
 
 
+@pytest.mark.parametrize("rule", ["pc", "backprop"])
+def test_data_that_would_overflow_adams_squares_is_refused(rule, device):
+    net = chain(1, 1, options={"rule": rule}, device=device)
+    with pytest.raises(dp.DivergenceError, match="Scale the data"):
+        net.train_step(1e12 * X, 1e12 * Y)
+    net.train_step(1e8 * X, 1e8 * Y)
+    assert np.allclose(np.abs(net.state_dict()["1.weight"] - np.eye(4)), 1e-3, rtol=1e-3)
+    for options, dtype in (({"optimizer": "SGD"}, "float32"), ({}, "float64")):
+        options |= {"rule": rule, "learning_rate": 1e-30}
+        assert chain(1, 1, options=options, dtype=dtype).train_step(1e12 * X, 1e12 * Y) > 1e23
+
+
 @pytest.mark.parametrize(
     ("options", "needed"), [({}, 3), ({"use_ipc": True}, 4), ({"use_epc": True}, 1)], ids=str
 )

@@ -105,7 +105,7 @@ class PCN(Diagnosing, Queries):
             return {term.key: np.exp(self._ready().read(name)) for term, name in names.items()}
 
     def _set_before_configuring(self, name: str, use: Any) -> None:
-        if not self._configured:
+        if not self._has_weights:
             self._use(replace(self.options, **{name: use}))
         elif use != getattr(self.options, name):
             raise RuntimeError(

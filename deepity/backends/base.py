@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deepity.memory import memory_limit
+from deepity.program.node import tracing
 from deepity.program.program import Program
+from deepity.program.row_orders import RowOrders, reordered
 from deepity.program.tensor import Shape, from_matrix, to_matrix
 
 Array: TypeAlias = Any  # an array of the back end's own library
@@ -43,16 +46,28 @@ class Workspace(ABC):
     def __init__(self, dtype: str) -> None:
         self.dtype = np.dtype(np.float64 if dtype == "float64" else np.float32)
         self.shapes: dict[str, Shape] = {}
+        self.row_orders: RowOrders = {}  # set before any variable is written
 
     def write(self, name: str, array: NDArray[Any]) -> None:
         """Create or overwrite a variable."""
         self._require_shape(name, array.shape)
-        self.store(name, to_matrix(array.astype(self.dtype, copy=False)))
+        matrix = to_matrix(array.astype(self.dtype, copy=False))
+        order = self.row_orders.get(array.shape)
+        self.store(name, matrix[order.array[:, 0]] if order else matrix)
         self.shapes[name] = array.shape
 
     def read(self, name: str) -> NDArray[Any]:
         """A copy of a variable."""
-        return from_matrix(self.fetch(name), self.shapes[name]).copy()
+        matrix, shape = self.fetch(name), self.shapes[name]
+        if order := self.row_orders.get(shape):
+            matrix = matrix[order.array[:, 0].argsort()]
+        return from_matrix(matrix, shape).copy()
+
+    @contextmanager
+    def traced(self, build: Callable[[], Program]) -> Iterator[Program]:
+        """What `build` traces, made to suit this workspace, with the trace still open."""
+        with tracing(self.coarse_products):
+            yield reordered(build(), self.row_orders)
 
     def compile(self, program: Program) -> Runner:
         for name, shape in program.variables.items():

@@ -19,7 +19,7 @@ from deepity.backends.base import Array, Backend, Runner, Workspace
 from deepity.backends.formulas import HASH_MULTIPLIERS, erf_of_magnitude, hash_words
 from deepity.program.node import SCALAR, Kind, Node
 from deepity.program.program import Program, Stage
-from deepity.program.tables import ABSENT, Table
+from deepity.program.tables import ABSENT, Table, Window
 
 
 class ArrayBackend(Backend):
@@ -164,6 +164,8 @@ class _Run:
                 word = partial(xp.asarray, dtype=xp.uint32, device=self.workspace.device)
                 words = [xp.astype(each, xp.uint32) for each in (x, *others)]
                 return xp.astype(hash_words(words, [word(m) for m in HASH_MULTIPLIERS]), real)
+            case "product" if node.attr.transposed:
+                return self.scattered(x, others[0], node.attr)
             case "product":
                 return xp.reshape(self.patches(x, node.attr.table) @ others[0], self.shape(node))
             case "outer":
@@ -210,6 +212,15 @@ class _Run:
         windows = self.windows(x, table)
         shape = windows.shape
         return self.xp.reshape(windows, (math.prod(shape[:-2]), math.prod(shape[-2:])))
+
+    def scattered(self, x: Array, weights: Array, window: Window) -> Array:
+        """Each position times each tap's block of rows, summed where those taps land."""
+        xp, width = self.xp, weights.shape[-1]
+        blocks = xp.reshape(weights, (window.taps, -1, width))
+        parts = xp.tensordot(x, blocks, axes=((x.ndim - 1,), (1,)))
+        landing = Table(window.pixels.array.reshape(-1, 1)).inverse(window.outputs)
+        listed = xp.reshape(parts, (*x.shape[:-2], window.pixels.array.size, width))
+        return xp.sum(self.windows(listed, landing), axis=-2)
 
     def windows(self, x: Array, table: Table, absent: float = 0.0) -> Array:
         """The positions that each output reads: (..., outputs, reads, width)."""

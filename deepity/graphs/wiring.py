@@ -12,7 +12,8 @@ from deepity.layers.base import Parameter
 from deepity.program import ops
 from deepity.program.batch import variable, zero_rows
 from deepity.program.gradients import placeholder
-from deepity.program.node import tracing
+from deepity.program.node import Node, tracing
+from deepity.program.row_orders import wanted_orders
 from deepity.program.tensor import Tensor
 
 # The value that an edge takes from its source, which is a state.
@@ -46,7 +47,7 @@ class Wiring:
         self._check_junctions()
         self._check_nothing_is_ignored()
         self._find_parameters()
-        self._check_shapes()
+        self.row_orders = wanted_orders(self._checked_drives())
 
     def weights(self) -> dict[str, Tensor]:
         """Every parameter, as a variable of the program being traced."""
@@ -153,7 +154,8 @@ class Wiring:
                 self._parameter_names[key] = list(parameters)
                 self.parameters |= {f"{key}.{name}": p for name, p in parameters.items()}
 
-    def _check_shapes(self) -> None:
+    def _checked_drives(self) -> list[Node]:
+        drives = []
         with tracing():
             weights = self.weights()
             states = {name: placeholder(zero_rows(self.nodes[name].shape)) for name in self.states}
@@ -168,3 +170,5 @@ class Wiring:
                             f"Node {name!r} has shape {node.shape}, "
                             f"but gets {drive.dims} from {edges}."
                         )
+                    drives.append(drive.node)
+        return drives

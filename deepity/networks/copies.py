@@ -11,7 +11,6 @@ import numpy as np
 from deepity.backends.base import Backend
 from deepity.graphs.wiring import Wiring
 from deepity.networks.core import Core, OptionsT
-from deepity.networks.devices import backend_for
 from deepity.networks.flow import FlowTools
 from deepity.networks.snapshot import Design, Progress
 from deepity.networks.weights import Weights
@@ -25,7 +24,7 @@ class Copies(FlowTools, Weights[OptionsT]):
     def to(self, device: str | Backend) -> Self:
         """Move the network, with its training state, and return it."""
         with self._lock:
-            workspace = backend_for(device, self.fuse).workspace(self.dtype)
+            workspace = self._new_workspace(device)
             for name in self._workspace.shapes:
                 workspace.write(name, self._workspace.read(name))
             self.device, self._workspace, self._runners = device, workspace, {}
@@ -94,7 +93,7 @@ class Copies(FlowTools, Weights[OptionsT]):
         for key, parameter in self.wiring.parameters.items():
             if progress.variables[key].shape != tuple(parameter.shape):
                 raise ValueError(f"its {key!r} does not have the shape that its layer takes.")
-        workspace = backend_for(self.device, self.fuse).workspace(self.dtype)
+        workspace = self._new_workspace(self.device)
         for name, array in progress.variables.items():
             workspace.write(name, array)
         with self._lock:

@@ -59,7 +59,7 @@ class Core(ABC, Generic[OptionsT]):
         self.batch_size = whole_number("batch_size", batch_size)
         self.device = device
         self.options = self._options_type.named(self._default_options)
-        self._workspace = backend_for(device, fuse).workspace(self.dtype)
+        self._workspace = self._new_workspace(device)
         self._lock = threading.RLock()
         self._runners: dict[Hashable, Runner] = {}
         self._rng = np.random.default_rng()
@@ -102,7 +102,7 @@ class Core(ABC, Generic[OptionsT]):
             self._require_memory(copies=3 + len(as_optimizer(self.options.optimizer).slots))
             if seed is not None:
                 self._rng = np.random.default_rng(whole_number("seed", seed, least=0))
-            workspace = backend_for(self.device, self.fuse).workspace(self.dtype)
+            workspace = self._new_workspace(self.device)
             for name, array in self._initial_variables().items():
                 workspace.write(name, array)
             self._workspace, self._runners, self._columns = workspace, {}, {}
@@ -123,6 +123,11 @@ class Core(ABC, Generic[OptionsT]):
         """Take on options that change the programs."""
         with self._lock:
             self.options, self._runners = options, {}
+
+    def _new_workspace(self, device: str | Backend) -> Workspace:
+        workspace = backend_for(device, self.fuse).workspace(self.dtype)
+        workspace.row_orders = self.wiring.row_orders
+        return workspace
 
     def _initial_variables(self) -> dict[str, NDArray[Any]]:
         chosen = distribution(self.options.dist) if self.options.dist else None

@@ -20,6 +20,7 @@ class Kernel:
     nodes: list[Node] = field(default_factory=list)  # elementwise, in order
     stores: dict[Node, Node] = field(default_factory=dict)  # buffer: value
     first_step: int = 0  # a loop skips the kernel until it has run this many steps
+    spare_steps: int = 0  # and may skip it in this many last steps, when nothing more can use it
 
     @property
     def values(self) -> list[Node]:

@@ -94,6 +94,7 @@ def _window(size: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes) -> Window
             f"A window of {window.kernel} does not fit in an image of {window.size} with padding "
             f"{window.padding}. Use a smaller window, more padding or a larger input."
         )
+    window.require_room(window.outputs)
     return window
 
 
@@ -103,5 +104,5 @@ def _pooled(how: str, x: Tensor, size: Sizes, stride: Sizes | None, padding: Siz
     if any(2 * pad > side for pad, side in zip(window.padding, window.kernel, strict=True)):
         raise ValueError(f"Padding {window.padding} must be at most half of {window.kernel}.")
     # Listed row by row, so that a tie goes to the pixel that PyTorch picks.
-    table = Table(window.table.array[:, storage_order(window.kernel).ravel()])
+    table = Table(window.pixels.array[:, storage_order(window.kernel).ravel()])
     return Tensor(primitives.pool(how, x.node, table), (channels, *window.slid))

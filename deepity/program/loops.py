@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from deepity.program import primitives
 from deepity.program.coarsening import coarsen
-from deepity.program.node import Kind, Node, Type, coarse_products, intern, walk
+from deepity.program.node import Kind, Node, Type, coarse_products, equate, intern, walk
 from deepity.program.rotation import rotate
 from deepity.program.tensor import Tensor
 
@@ -71,12 +71,19 @@ class Loop:
             self.running = running.node
         if coarse_products.get():
             coarsen(self)
-        rotate(self)
+        finals = self._finals(rotate(self))
         carries = {key: self._carried[key] for key in next}
-        return {
-            key: Tensor(Node("final", x.node.type, attr=x.node), x.dims)
-            for key, x in carries.items()
-        }
+        return {key: Tensor(finals[x.node], x.dims) for key, x in carries.items()}
+
+    def _finals(self, rotated: Mapping[Node, Node]) -> dict[Node, Node]:
+        """Each carry after the last step. What that step hands on is not computed again."""
+        finals = {carry: Node("final", carry.type, attr=carry) for carry in self.next}
+        for node in walk(rotated, lambda node: node.loop is self and node not in finals):
+            finals[node] = primitives.rebuild(node, tuple([finals.get(x, x) for x in node.args]))
+            if node in rotated:
+                equate(finals[node], finals[rotated[node]])
+                finals[node] = finals[rotated[node]]
+        return finals
 
     def body(self) -> list[Node]:
         """Everything that changes from step to step, arguments first."""
@@ -85,7 +92,11 @@ class Loop:
         return walk(roots, lambda node: node.loop is self)
 
     def replace(self, replacements: Mapping[Node, Node]) -> None:
-        new = primitives.substitute(self.body(), replacements)
+        self.rename(primitives.substitute(self.body(), replacements))
+
+    def rename(self, new: Mapping[Node, Node]) -> None:
+        """Point at these nodes' new versions, which have been built already."""
+        self.initial = {carry: new.get(x, x) for carry, x in self.initial.items()}
         self.next = {carry: new.get(x, x) for carry, x in self.next.items()}
         self.records = {frames: new.get(x, x) for frames, x in self.records.items()}
         self.running = self.running and new.get(self.running, self.running)

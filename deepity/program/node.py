@@ -95,6 +95,11 @@ def intern(
     return node
 
 
+def equate(expression: Node, known: Node) -> None:
+    """From now on, tracing this expression gives `known`."""
+    _traced.get()[expression.op, expression.type, expression.args, expression.attr] = known
+
+
 def walk(roots: Iterable[Node], within: Callable[[Node], bool] = lambda _: True) -> list[Node]:
     """The nodes that `roots` are made from, arguments first, going only where `within` holds."""
     order: list[Node] = []

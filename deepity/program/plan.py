@@ -80,6 +80,8 @@ class Plan:
         running = self.home(running) if running else None
         if stage.wavefront:
             self._skip_still_work(kernels, stage.wavefront, running)
+        if stage.loop and not running:
+            self._spare_late_work(kernels, set(map(self.home, used_later)))
         self.blocks.append(Block(kernels, stage.loop, running))
 
     def _assign(
@@ -126,6 +128,21 @@ class Plan:
                     self.blocks[-1].kernels.append(_copying(zero, buffer))
             for buffer in map(self.home, kernel.reads):
                 wanted_from[buffer] = min(wanted_from.get(buffer, NEVER), kernel.first_step)
+
+    def _spare_late_work(self, kernels: list[Kernel], used_later: set[Node]) -> None:
+        """Count the steps that each kernel's results take to reach anything that is kept."""
+        writers = {buffer: index for index, x in enumerate(kernels) for buffer in x.stores}
+        needed = [i for x, i in writers.items() if x in used_later or x.type.kind == Kind.FRAMES]
+        spare: dict[int, int] = {}
+        for steps in range(len(kernels)):
+            a_step_earlier: list[int] = []
+            while needed:
+                if (index := needed.pop()) not in spare:
+                    spare[index] = kernels[index].spare_steps = steps
+                    for buffer in writers.keys() & map(self.home, kernels[index].reads):
+                        writer = writers[buffer]
+                        (needed if writer < index else a_step_earlier).append(writer)
+            needed = a_step_earlier
 
 
 def _inputs(stage: Stage) -> list[Node]:

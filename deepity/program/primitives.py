@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from deepity.program.node import SCALAR, Kind, Node, Type, intern, walk
 from deepity.program.tables import DENSE, Table, Window
@@ -72,7 +73,7 @@ def product(x: Node, weights: Node, window: Window) -> Node:
         weights = pool("sum", weights, x.attr.inverse(x.type.width))
         x = x.args[0]
         window = Window(size=(x.type.positions, 1), kernel=(x.type.positions, 1))
-    type = Type(x.type.kind, len(window.table.array), weights.type.width)
+    type = Type(x.type.kind, window.outputs, weights.type.width)
     return structured("product", type, (x, weights), window)
 
 
@@ -100,12 +101,12 @@ def sum_rows(x: Node) -> Node:
 
 def pool(how: str, x: Node, table: Table) -> Node:
     """The "sum", "max" or "argmax" (the first) of the positions that `table` lists."""
-    return structured(f"{how}_pool", x.type._replace(positions=len(table.array)), (x,), table)
+    return structured(f"{how}_pool", x.type._replace(positions=table.outputs), (x,), table)
 
 
 def unpool(y: Node, winners: Node, table: Table) -> Node:
     """Each position sums `y` over the listed windows of which it is the winner."""
-    return structured("unpool", y.type._replace(positions=len(table.array)), (y, winners), table)
+    return structured("unpool", y.type._replace(positions=table.outputs), (y, winners), table)
 
 
 def take(x: Node, table: Table, positions: int, width: int) -> Node:
@@ -113,7 +114,7 @@ def take(x: Node, table: Table, positions: int, width: int) -> Node:
     return structured("take", Type(x.type.kind, positions, width), (x,), table)
 
 
-def structured(op: str, type: Type, args: tuple[Node, ...], attr: object = None) -> Node:
+def structured(op: str, type: Type, args: tuple[Node, ...], attr: Any = None) -> Node:
     for index in LINEAR_IN.get(op, ()):
         arg = args[index]
         if is_zero(arg):
@@ -124,6 +125,8 @@ def structured(op: str, type: Type, args: tuple[Node, ...], attr: object = None)
             return elementwise("negative", structured(op, type, unsigned, attr))
     if op == "transpose" and args[0].op == "transpose" and args[0].attr == attr:
         return args[0].args[0]
+    if op == "sum_pool" and args[0].type.positions == 1 and attr.repeats_one:
+        return broadcast(args[0], type)
     # Structured operations read memory, so an immediate is first written out.
     stored = (intern("broadcast", x.type, (x,)) if x.op in IMMEDIATE else x for x in args)
     return intern(op, type, tuple(stored), attr)

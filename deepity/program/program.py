@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
 
 from deepity.program import primitives
@@ -43,9 +44,30 @@ class Program:
                 last[self.results[name]] = value
         for variable, x in updates:
             last[variable.node] = primitives.broadcast(x.node, variable.node.type)
+        self._arrange(last)
 
+    def rewritten(
+        self,
+        value: Callable[[Node, tuple[Node, ...]], Node],
+        update: Callable[[Node, Node], Node],
+    ) -> Program:
+        """Replace each node by `value(node, its new arguments)`, and pass each variable's new
+        value through `update`. This program is spent, since the two share their loops."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = value(node, tuple([new[arg] for arg in node.args]))
+        for loop in (stage.loop for stage in self.stages if stage.loop):
+            loop.rename(new)
+        program = copy(self)
+        last = self.stages[-1].assignments.items()
+        program._arrange(
+            {to: update(to, new[x]) if to.op == "variable" else new[x] for to, x in last}
+        )
+        return program
+
+    def _arrange(self, last: dict[Node, Node]) -> None:
         needed = _needed([*self.results.values(), *last, *last.values()])
-        self.leaves = [node for node in needed if not node.args]
+        self.nodes = list(needed)
         self.arguments: dict[str, Node] = {n.attr: n for n in needed if n.op == "argument"}
         self.variables: dict[str, Shape] = dict(n.attr for n in needed if n.op == "variable")
         self.stages: list[Stage] = []

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from deepity.program.loops import Loop
 
 
-def rotate(loop: Loop) -> None:
+def rotate(loop: Loop) -> dict[Node, Node]:
+    """Gives each new carry, by the expression that it stands for."""
     body = loop.body()
     users = users_of(body)
     ahead, pointwise = _one_step_ahead(loop, body)
@@ -34,11 +35,12 @@ def rotate(loop: Loop) -> None:
         and not all(user in moved for user in users.get(node, ()))
     ]
     if not rotated:
-        return
+        return {}
     at_start = substitute(rotated, loop.initial)
     carries = {node: loop.new_carry(at_start[node]) for node in rotated}
     loop.next.update((carry, ahead[node]) for node, carry in carries.items())
     loop.replace(carries)
+    return carries
 
 
 def _one_step_ahead(loop: Loop, body: list[Node]) -> tuple[dict[Node, Node], set[Node]]:

@@ -8,8 +8,9 @@ gives in one process.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 
-from deepity.program.node import Kind, Node, tracing
+from deepity.program.node import Kind, Node
 from deepity.program.program import Program
 from deepity.program.tensor import Tensor
 
@@ -20,8 +21,8 @@ class CannotShareError(ValueError):
     """The program cannot be split. Every process finds this out at the same call."""
 
 
-def rounds(build: Callable[[], Program], coarse_products: bool) -> list[Program]:
-    """Programs to run in turn. The last has the results and updates of what `build` traces.
+def rounds(traced: Callable[[], AbstractContextManager[Program]]) -> list[Program]:
+    """Programs to run in turn. The last has the results and updates of the one that is `traced`.
 
     The results of each other one, added over the processes, are arguments of those after it.
     There are more than two where one sum depends on another.
@@ -29,8 +30,7 @@ def rounds(build: Callable[[], Program], coarse_products: bool) -> list[Program]
     programs: list[Program] = []
     done: set[int] = set()
     while True:
-        with tracing(coarse_products):
-            program = build()  # afresh, since the nodes are about to be changed in place
+        with traced() as program:  # afresh, since the nodes are about to be changed in place
             sums = _sums(program)
             if any(node.loop for node in sums):
                 raise CannotShareError("it sums over the batch at every step")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +30,42 @@ class Constant:
         return isinstance(other, Constant) and np.array_equal(self.array, other.array)
 
 
+class Links(NamedTuple):
+    """Every read that is present, in order of output and then of tap."""
+
+    outputs: NDArray[np.int64]
+    taps: NDArray[np.int64]
+    sources: NDArray[np.int64]
+
+    def reversed(self) -> Links:
+        order = np.lexsort((self.taps, self.sources))
+        return Links(self.sources[order], self.taps[order], self.outputs[order])
+
+    def slots(self) -> NDArray[np.int64]:
+        """Each one's place among those of its output."""
+        return np.arange(len(self.outputs)) - np.searchsorted(self.outputs, self.outputs)
+
+
 class Table(Constant):
     """For each output, the sources that it reads: (outputs, reads), padded with ABSENT."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.array)
+
+    @property
+    def taps(self) -> int:
+        return int(self.array.shape[1])
+
+    @cached_property
+    def links(self) -> Links:
+        outputs, taps = np.nonzero(self.array != ABSENT)
+        return Links(outputs, taps, self.array[outputs, taps])
+
+    @property
+    def repeats_one(self) -> bool:
+        """Whether each output is a copy of the first source, as in the gradient of a sum."""
+        return self.taps == 1 and not self.array.any()
 
     def permutes(self, sources: int) -> bool:
         """Whether each output reads one source, and each source is read once."""
@@ -39,13 +73,10 @@ class Table(Constant):
 
     def inverse(self, sources: int) -> Table:
         """For each source, the outputs that read it."""
-        outputs, reads = np.nonzero(self.array != ABSENT)
-        read = self.array[outputs, reads]
-        order = np.argsort(read, kind="stable")
-        counts = np.bincount(read, minlength=sources)
-        slots = np.arange(read.size) - np.repeat(np.cumsum(counts) - counts, counts)
-        inverse = np.full((sources, max(1, counts.max())), ABSENT)
-        inverse[read[order], slots] = outputs[order]
+        back = self.links.reversed()
+        slots = back.slots()
+        inverse = np.full((sources, 1 + slots.max(initial=0)), ABSENT)
+        inverse[back.outputs, slots] = back.sources
         return Table(inverse)
 
 
@@ -80,12 +111,26 @@ class Window:
     def reverse(self) -> Window:
         return replace(self, transposed=not self.transposed)
 
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.size if self.transposed else self.slid)
+
+    @cached_property
+    def links(self) -> Links:
+        """Unlike `table`, these take little room however large a transposed kernel is."""
+        return self.pixels.links.reversed() if self.transposed else self.pixels.links
+
     @cached_property
     def table(self) -> Table:
         """The input pixel under each tap of each output pixel: (outputs, taps)."""
-        entries = max(math.prod(self.slid), math.prod(self.size)) * self.taps
-        repair = "Use a smaller image, kernel, stride or padding."
-        require_memory("A window of this size", BYTES_TO_INDEX * entries, repair)
+        self.require_room(self.outputs)
+        table = np.full((self.outputs, self.taps), ABSENT)
+        table[self.links.outputs, self.links.taps] = self.links.sources
+        return Table(table)
+
+    @cached_property
+    def pixels(self) -> Table:
+        """The pixel under each tap, at each place that the kernel slides to."""
         down, across = (
             np.arange(self.slid[axis])[:, None] * self.stride[axis]
             + np.arange(self.kernel[axis])
@@ -95,13 +140,13 @@ class Window:
         down, across = down[None, :, None, :], across[:, None, :, None]
         height, width = self.size
         inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
-        pixels = np.where(inside, across * height + down, ABSENT).reshape(-1, self.taps)
-        if not self.transposed:
-            return Table(pixels)
-        outputs, taps = np.nonzero(pixels != ABSENT)
-        back = np.full((height * width, self.taps), ABSENT)
-        back[pixels[outputs, taps], taps] = outputs
-        return Table(back)
+        return Table(np.where(inside, across * height + down, ABSENT).reshape(-1, self.taps))
+
+    def require_room(self, rows: int) -> None:
+        """For a table of this many rows."""
+        entries = max(rows * self.taps, math.prod(self.size))
+        repair = "Use a smaller image, kernel, stride or padding."
+        require_memory("A window of this size", BYTES_TO_INDEX * entries, repair)
 
 
 DENSE = Window()

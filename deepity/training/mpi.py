@@ -65,7 +65,7 @@ class MPIRanks(Ranks):
 
     def runner(self, workspace: Workspace, build: Callable[[], Program]) -> Runner:
         try:
-            *summing, last = map(workspace.compile, rounds(build, workspace.coarse_products))
+            *summing, last = map(workspace.compile, rounds(lambda: workspace.traced(build)))
         except CannotShareError as error:
             raise CannotShareError(
                 f"MPI ranks cannot share this rule, since {error}, as use_ipc does. Switch that "

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from deepity.backends.base import Runner, Workspace
-from deepity.program.node import tracing
 from deepity.program.program import Program
 
 T = TypeVar("T")
@@ -53,9 +52,8 @@ class Ranks:
 
     def runner(self, workspace: Workspace, build: Callable[[], Program]) -> Runner:
         """Prepare a program. With several ranks it takes a `Share` as the argument "share"."""
-        with tracing(workspace.coarse_products):
-            program = build()
-        return workspace.compile(program)
+        with workspace.traced(build) as program:
+            return workspace.compile(program)
 
 
 ALONE = Ranks()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import deepity as dp
-from deepity.backends.cpu import CPUBackend, Target, products
+from deepity.backends.cpu import CPUBackend, Target, tiles
 from deepity.backends.cpu.jit import Jit, Linker
 from tests.support.compare import assert_identical
 
@@ -64,6 +64,6 @@ def test_a_processor_with_bfloat16_gets_its_instruction(monkeypatch):
         ),
     )
     linker = Linker(cross)
-    linker.closure(products.tiles, vectors=4, packed=True)
+    linker.closure(tiles.tiles, vectors=4, terms=1, packed=True, fetch_both=False)
     linker.link()
     assert assembly[0].count("vdpbf16ps") == 4 * (6 + 4 + 2 + 1)

@@ -89,3 +89,23 @@ def test_a_convolutional_pcn_may_end_in_an_image(device):
     before = np.mean((net.predict(images) - targets) ** 2)
     net.fit(images, targets, epochs=20, progress=False)
     assert np.mean((net.predict(images) - targets) ** 2) < before / 2
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_large_image_may_be_flattened(fuse, device):
+    shape, rng = (2, 300, 400), np.random.default_rng(0)
+    layers = dp.Convolution(2, 1, 1), dp.Flatten(), dp.Linear(240_000, 3)
+    net = dp.PCN(*layers, input_shape=shape, dtype="float64", fuse=fuse, device=device)
+    net.configure(seed=0, inference_rate=0.1)
+    weights, clamp = net.state_dict(), {"input": rng.normal(size=(1, *shape)), "output": Y[:1]}
+    before, after = (net.settle(clamp, steps).states["h1"].reshape(1, -1) for steps in (0, 1))
+    error = Y[:1] - before @ weights["2.weight"].T - weights["2.bias"]
+    assert_close(after - before, 0.1 * error @ weights["2.weight"], 1e-9)
+
+
+def test_an_optimisers_slots_are_saved_in_the_order_of_their_weights(device):
+    net = configured({}, device=device)
+    gradients = net.gradients(X, Y, 6)
+    net.train_step(X, Y, 6)
+    saved = net._progress().variables
+    assert_close({key: 10 * saved[f"optimizer/mean/{key}"] for key in gradients}, gradients)

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-import deepity as dp
 from deepity.networks.devices import backend_for
 from deepity.program.batch import batch_sum, spread
 from deepity.program.loops import Loop
-from deepity.program.plan import Plan
 from tests.support.compare import assert_close
 from tests.support.programs import evaluate
 
@@ -63,28 +61,12 @@ def test_a_loop_may_carry_what_the_whole_batch_changes(backend):
     assert_close(evaluate(backend, centring, [X], [np.ones(19)], steps=5), {"x": x, "w": w})
 
 
-def settling_kernels(schedule, hidden):
-    plans = []
+@pytest.mark.parametrize("steps", range(6))
+def test_a_value_is_computed_for_as_long_as_it_can_reach_the_end(backend, steps):
+    def relay(x):
+        loop = Loop()
+        now = loop.carry(dict.fromkeys("abc", x))
+        following = {"a": now["a"] + 1, "b": now["a"] @ np.eye(19), "c": now["b"] @ np.eye(19)}
+        return {"c": loop.close(following)["c"]}
 
-    class Spy(dp.ArrayBackend):
-        def workspace(self, dtype):
-            workspace = super().workspace(dtype)
-            runner = workspace.runner
-            workspace.runner = lambda program: plans.append(Plan(program)) or runner(program)
-            return workspace
-
-    layers = [dp.Linear(19, 19), *[dp.TanH(), dp.Linear(19, 19)] * hidden]
-    net = dp.PCN(*layers, schedule=schedule, device=Spy(np)).configure(inference_rate=0.1)
-    net.train_step(X, X, hidden)
-    return next(block.kernels for block in plans[0].blocks if block.loop)
-
-
-def test_a_step_is_two_fused_products_for_each_hidden_layer(schedule):
-    kernels = settling_kernels(schedule, hidden=6)
-    assert [kernel.anchor.op for kernel in kernels if kernel.anchor] == ["product"] * 12
-    assert len(kernels) == {"tree": 12, "chain": 17}[schedule]
-
-
-def test_kernels_wait_for_the_errors_to_arrive():
-    first_steps = sorted(kernel.first_step for kernel in settling_kernels("tree", hidden=6))
-    assert first_steps == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+    assert_close(evaluate(backend, relay, [X], steps=steps)["c"], X + max(0, steps - 2))

@@ -8,6 +8,7 @@ words' low halves.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def pack_coarse_operands(plan: Plan) -> None:
                 weights = Node(
                     "pack", weights.type._replace(positions=taps * words), (weights,), taps
                 )
-                kernels.append(Kernel(x.type, x, stores={x: x}, first_step=kernel.first_step))
+                kernels.append(replace(kernel, type=x.type, anchor=x, nodes=[], stores={x: x}))
                 before.kernels.append(Kernel(weights.type, weights, stores={weights: weights}))
                 product.args = (x, weights)
             kernels.append(kernel)

@@ -28,6 +28,7 @@ class Context(NamedTuple):
     threads: Any
     # Every other call takes the weights in reverse, so that it starts on those still in cache.
     backwards: Any
+    weights_changed: Any  # since this program's last call
 
     @classmethod
     def load(cls, e: Emitter, address: Int) -> Context:

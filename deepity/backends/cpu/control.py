@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from deepity.backends.cpu.chunks import Context
 from deepity.backends.cpu.emitter import I32, I64, VOID, Emitter, Int
@@ -13,14 +14,28 @@ _X86_FLUSH_AND_IGNORE_DENORMALS = 0x8040
 _ARM_FLUSH_DENORMALS = 1 << 24
 
 
-def sequence(
-    e: Emitter, call: Int, /, commands: Int, first_steps: Int, count: Int, independent: Int
-) -> None:
-    context = Context.load(e, call)
+class Gate(NamedTuple):
+    """When a command may be skipped. The first two are as in a `Kernel`."""
+
+    first_step: Any = 0
+    spare_steps: Any = 0
+    on_weights_alone: Any = 0  # 1 for work such as a transpose, which lasts until they change
+
+
+def sequence(e: Emitter, call: Int, /, commands: Int, count: Int, independent: Int) -> None:
+    """`commands` holds each one's address and then its gate."""
+    context, words = Context.load(e, call), 1 + len(Gate._fields)
+    steps_after = (context.steps - 1 - context.steps_done).at_least(0)
     with e.loop(0, count) as turn:
         index = ((independent & context.backwards) > 0).select(count - 1 - turn, turn)
-        with e.when(context.steps_done >= e.load_word(first_steps, index)):
-            e.invoke(e.load_word(commands, index), call)
+        command, *fields = (e.load_word(commands, index * words + word) for word in range(words))
+        gate = Gate(*fields)
+        with e.when(
+            (context.steps_done >= gate.first_step)
+            & (steps_after >= gate.spare_steps)
+            & (context.weights_changed >= gate.on_weights_alone)
+        ):
+            e.invoke(command, call)
 
 
 def repeat(e: Emitter, call: Int, /, command: Int, reverse: Int, running: View) -> None:

@@ -151,6 +151,11 @@ class Emitter:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Real(self.builder, self.builder.shuffle_vector(a.ir, b.ir, mask))
 
+    def interleaved(self, a: Real, b: Real) -> list[Real]:
+        """a[0], b[0], a[1], b[1] and so on, in two vectors."""
+        order = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
+        return [self.shuffle(a, b, half) for half in (order[: self.lanes], order[self.lanes :])]
+
     def bits(self, x: Real) -> Int:
         integers = ir.VectorType(ir.IntType(8 * self.itemsize), self.lanes)
         return Int(self.builder, self.builder.bitcast(x.ir, integers))
@@ -199,6 +204,13 @@ class Emitter:
         return Real(
             self.builder, self.builder.load(self.pointer(address, offset), typ=self.vector_type)
         )
+
+    def load_repeated(self, address: Int, offset: Word, count: int) -> Real:
+        """`count` numbers, repeated across a vector."""
+        if count == 1:
+            return self.splat(self.load_scalar(address, offset))
+        x = self.load_unaligned(address, offset, ir.VectorType(self.scalar_type, count))
+        return self.shuffle(x, x, [lane % count for lane in range(self.lanes)])
 
     def load_unaligned(self, address: Int, offset: Word, type: ir.Type | None = None) -> Real:
         pointer = self.pointer(address, offset)

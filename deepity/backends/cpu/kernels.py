@@ -12,6 +12,7 @@ from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, Grid
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer
 from deepity.backends.cpu.threads import Cost
+from deepity.backends.cpu.tiles import tiles
 from deepity.program.fusion import Kernel
 from deepity.program.node import Kind, Node
 from deepity.program.plan import Plan
@@ -44,7 +45,7 @@ class KernelBinder:
                 segments = products.product_segments(x, y, anchor.attr)
                 segment_bytes = min(x.columns, x.type.width) * result.array.strides[-2]
                 depth = max(1, WEIGHT_BLOCK_BYTES // segment_bytes)
-                tile_rows = self.linker.jit.target.tile_rows(result.vectors)
+                tile_rows = self.linker.jit.target.tile_rows(result.vectors * self._terms(kernel))
                 grid = self._grid(kernel, chunk_rows=MAX_CHUNK_ROWS // tile_rows * tile_rows)
                 return closure(
                     products.product,
@@ -116,9 +117,15 @@ class KernelBinder:
     def _tiles(self, kernel: Kernel) -> Closure:
         x = kernel.reads[0]
         packed, framed = x.op == "pack", x.type.kind == Kind.FRAMES
+        vectors, terms = self._result(kernel).vectors, self._terms(kernel)
         return self.linker.closure(
-            products.tiles, vectors=self._result(kernel).vectors, packed=packed, fetch_both=framed
+            tiles, vectors=vectors, terms=terms, packed=packed, fetch_both=framed
         )
+
+    def _terms(self, kernel: Kernel) -> int:
+        """Only in a product over the batch are the terms of a sum neighbours in memory."""
+        is_narrow = self._result(kernel).vectors == 1
+        return 2 if is_narrow and kernel.type.kind == Kind.ROWS else 1
 
     def _grid(self, kernel: Kernel, positions: int | None = None, chunk_rows: int = 64) -> Grid:
         """A shared result's rows are cut into `positions` groups; by default, one for each row."""

@@ -17,8 +17,6 @@ def transpose(e: Emitter, call: Int, /, grid: Grid, x: View) -> None:
     """A chunk's rows are the columns of one panel of `x`; its position is the tap."""
     context = Context.load(e, call)
     half = e.lanes // 2
-    low = [lane // 2 + lane % 2 * e.lanes for lane in range(e.lanes)]
-    high = [lane + half for lane in low]
     columns = grid.row_bytes // e.itemsize
     with each_chunk(e, context, grid) as chunk:
         corner = x.at(0, chunk.number, chunk.position, chunk.panel * columns)
@@ -28,7 +26,7 @@ def transpose(e: Emitter, call: Int, /, grid: Grid, x: View) -> None:
             # Interleaving the two halves, once for each bit of the lane number, transposes.
             for _ in range(half.bit_length()):
                 pairs = zip(block[:half], block[half:], strict=True)
-                block = [e.shuffle(a, b, lanes) for a, b in pairs for lanes in (low, high)]
+                block = [vector for a, b in pairs for vector in e.interleaved(a, b)]
             destination = chunk.tile + row * grid.row_bytes + column * e.itemsize
             for lane, vector in enumerate(block):
                 e.store(vector, destination, lane * grid.row_bytes)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from deepity.backends.cpu import control
+from deepity.backends.cpu.control import Gate
 from deepity.backends.cpu.intake import Intake
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
@@ -17,9 +18,6 @@ from deepity.program.node import Kind, Node
 from deepity.program.plan import Block, Plan
 
 BLOCK_ROWS = 144
-# Work on the weights alone, such as a transpose, has this as its first step. A call begins with
-# as many steps done if the weights have changed since the last, and otherwise skips that work.
-PREPARING = 1
 
 
 class Split(Enum):
@@ -30,13 +28,18 @@ class Split(Enum):
 
 @dataclass
 class _Work:
-    """Commands that can share a phase, each with the first step of its loop that needs it."""
+    """Commands that can share a phase."""
 
-    commands: list[tuple[Closure, int]]
+    commands: list[tuple[Closure, Gate]]
     split: Split
     cost: Cost
     reads: set[Buffer] = field(default_factory=set)
     writes: set[Buffer] = field(default_factory=set)
+
+    @property
+    def gate(self) -> Gate:
+        """Open whenever any command's is."""
+        return Gate(*map(min, zip(*(gate for _, gate in self.commands), strict=True)))
 
     def must_precede(self, other: _Work) -> bool:
         return not (
@@ -66,20 +69,19 @@ class Arranger:
         work: list[_Work] = []
         prepared = _of_variables_alone(self.binder.plan)
         for block in self.binder.plan.blocks:
-            kernels = [
-                self._kernel(x, PREPARING if x in prepared else x.first_step) for x in block.kernels
-            ]
+            kernels = [self._kernel(x, x in prepared) for x in block.kernels]
             work += kernels if block.loop is None else [self._loop(block, kernels)]
         for intake in intakes:
             first_use = next((i for i, x in enumerate(work) if intake.buffer in x.reads), 0)
             cost = Cost(per_row=intake.buffer.type.width // 2)
-            copy = [(intake.command(self.binder.linker), 0)]
+            copy = [(intake.command(self.binder.linker), Gate())]
             work.insert(first_use, _Work(copy, self.rows_split, cost, writes={intake.buffer}))
         return self.closure(control.without_denormals, self._in_phases(work))
 
-    def _kernel(self, kernel: Kernel, first_step: int) -> _Work:
+    def _kernel(self, kernel: Kernel, is_prepared: bool) -> _Work:
+        gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))
         return _Work(
-            [(self.binder.command(kernel), first_step)],
+            [(self.binder.command(kernel), gate)],
             self.rows_split if kernel.type.kind == Kind.ROWS else Split.CHUNKS,
             self.binder.cost(kernel),
             set(map(self.binder.buffer, kernel.reads)),
@@ -96,21 +98,17 @@ class Arranger:
             step, split, cost = self._in_phases(body), Split.WITHIN, Cost()
         running = self.binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
         loop = self.closure(control.repeat, step, int(block.loop.reverse), running)
-        return _Work([(loop, 0)], split, cost, reads)
+        return _Work([(loop, Gate())], split, cost, reads)
 
     def _in_phases(self, work: list[_Work]) -> Closure:
         phases: list[_Work] = []
         for each in work:
             phase = _phase_to_join(phases, each)
             phase.absorb(each) if phase else phases.append(each)
-        return self._sequence(
-            [(self._dispatched(phase), min(step for _, step in phase.commands)) for phase in phases]
-        )
+        return self._sequence([(self._dispatched(phase), phase.gate) for phase in phases])
 
-    def _sequence(self, commands: list[tuple[Closure, int]], independent: bool = False) -> Closure:
-        listed = Record([command for command, _ in commands])
-        first_steps = Record([step for _, step in commands])
-        return self.closure(control.sequence, listed, first_steps, len(commands), independent)
+    def _sequence(self, commands: list[tuple[Closure, Gate]], independent: bool = False) -> Closure:
+        return self.closure(control.sequence, Record(commands), len(commands), independent)
 
     def _dispatched(self, work: _Work) -> Closure:
         command = self._sequence(work.commands, independent=work.split is Split.CHUNKS)

@@ -18,7 +18,7 @@ from deepity.backends.cpu.intake import Intake
 from deepity.backends.cpu.jit import Closure, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, aligned_zeros, storage_shape
-from deepity.backends.cpu.phases import PREPARING, Arranger
+from deepity.backends.cpu.phases import Arranger
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import MAX_THREADS, POOL, default_threads
 from deepity.memory import require_memory
@@ -126,7 +126,7 @@ class _Runner:
         context, lock = self.context, POOL.in_use
         context.count, context.steps, context.threads = batch, steps, 1
         context.backwards ^= 1
-        context.steps_done = PREPARING if self.prepared_at != self.writes.count else 0
+        context.weights_changed = self.prepared_at != self.writes.count
         prepared_at = self.writes.count
         self.writes.count += self.updates
         if self.threads > 1 and lock.acquire(blocking=False):

@@ -25,7 +25,7 @@ from deepity.backends.cuda.schedule import Job, Journey, Scheduler, Wave
 from deepity.backends.cuda.source import launch_source, routine_source
 from deepity.program.node import Kind, Node, Type
 from deepity.program.plan import Block, Plan
-from deepity.program.tables import Table
+from deepity.program.tables import Table, Window
 
 if TYPE_CHECKING:
     from deepity.backends.cuda.device import Device
@@ -88,7 +88,7 @@ class Executable:
         self.device, self.plan, self.dtype, self.capacity = device, plan, dtype, capacity
         self.buffers = self._allocated(variables)
         self._kept: list[Array] = []
-        self._tables: dict[tuple[Table, bool], int] = {}
+        self._tables: dict[tuple[Table | Window, bool], int] = {}
         scheduled = Scheduler(plan, capacity, dtype.itemsize, mixed, device.limits).launches()
         self._blocks = [
             (block, [self._bound(form) for form in forms])

@@ -6,6 +6,7 @@ Each row is padded with zeros to a whole number of packs, which threads load in 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -55,29 +56,27 @@ def padded(matrix: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return array
 
 
-def table_of(anchor: Node | None) -> Table | None:
+def table_of(anchor: Node | None) -> Table | Window | None:
     """What each of an operation's outputs reads; or None, if just its own position."""
     if anchor is None or not isinstance(anchor.attr, Table | Window):
         return None
     if isinstance(anchor.attr, Table):
         return anchor.attr
-    own = np.arange(anchor.args[0].type.positions)[:, None]
-    return None if np.array_equal(anchor.attr.table.array, own) else anchor.attr.table
+    window = replace(anchor.attr, coarse=False)
+    return None if window == Window(window.size, transposed=window.transposed) else window
 
 
 @lru_cache(maxsize=64)
-def listed_reads(table: Table, compact: bool) -> NDArray[np.int32]:
+def listed_reads(table: Table | Window, compact: bool) -> NDArray[np.int32]:
     """For each output, its number of reads and then each (tap, source).
 
     If `compact`, those that are absent come last, and only as many slots are kept as are needed.
     """
-    present = table.array != ABSENT
-    counts = present.sum(axis=1)
-    taps = np.broadcast_to(np.arange(present.shape[1]), present.shape)
-    if compact:
-        taps = np.argsort(~present, axis=1, kind="stable")[:, : max(1, counts.max())]
-    listed = np.zeros((len(taps), 1 + taps.shape[1], 2), np.int32)
-    listed[:, 0, 0] = counts
-    listed[:, 1:, 0] = taps
-    listed[:, 1:, 1] = np.take_along_axis(table.array, taps, axis=1)
+    outputs, taps, sources = links = table.links
+    slots = links.slots() if compact else taps
+    width = 1 + slots.max(initial=0) if compact else table.taps
+    listed = np.zeros((table.outputs, 1 + width, 2), np.int32)
+    listed[:, 0, 0] = np.bincount(outputs, minlength=table.outputs)
+    listed[:, 1:, 0], listed[:, 1:, 1] = np.arange(width), ABSENT
+    listed[outputs, 1 + slots] = np.stack([taps, sources], axis=1)
     return listed

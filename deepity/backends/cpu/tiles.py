@@ -1,0 +1,105 @@
+"""The innermost loops of every product, with a tile of the result held in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from deepity.backends.cpu.bfloat16 import dot_pairs
+from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real
+
+SEGMENT_BYTES = 3 * WORD  # its offset in each operand, and its length
+
+
+def tiles(
+    e: Emitter,
+    result: Int,
+    accumulate: Int,
+    rows: Int,
+    a: Int,
+    a_row: Int,
+    a_step: Int,
+    b: Int,
+    segments: Int,
+    count: Int,
+    longest: Int,
+    wanted_next: Int,
+    also_wanted: Int,
+    pace: Int,
+    /,
+    *,
+    vectors: int,
+    terms: int,
+    packed: bool,
+    fetch_both: bool,
+) -> None:
+    """result[row] (+)= sum over the segments and k of a[row, k] b[k], for one panel of `b`.
+
+    A panel of one vector would wait on a load for each multiply-add. With two `terms`, one load
+    fetches neighbouring numbers of `a`, and alternate lanes sum the even and the odd k.
+
+    Meanwhile it fetches memory that is wanted next, `pace` bytes for each k of each tile.
+    """
+    row_bytes = vectors * e.vector_bytes
+    upcoming = e.variable(wanted_next)
+    multiply_add = partial(dot_pairs, e) if packed else e.fma
+
+    def tile(top: Int, height: int) -> None:
+        corner = result + top * row_bytes
+        sums = [[e.variable(e.vector(0)) for _ in range(vectors * terms)] for _ in range(height)]
+        with e.when(accumulate > 0):
+            for row, totals in enumerate(sums):
+                so_far = _lanes_for(e, [corner + row * row_bytes], vectors, terms)
+                for total, value in zip(totals, so_far, strict=True):
+                    total.value = value
+
+        def add(column: Int, b_rows: Sequence[Int]) -> None:
+            weights = _lanes_for(e, b_rows, vectors, terms)
+            if height > 2:
+                e.prefetch(upcoming.value, level=2)
+                if fetch_both:
+                    e.prefetch(upcoming.value, also_wanted - wanted_next, level=2)
+                upcoming.value += pace * len(b_rows)
+            for row, totals in enumerate(sums):
+                factor = e.load_repeated(column, row * a_row, len(b_rows))
+                for total, weight in zip(totals, weights, strict=True):
+                    total.value = multiply_add(factor, weight, total.value)
+
+        with e.loop(segments, segments + count * SEGMENT_BYTES, SEGMENT_BYTES) as segment:
+            column = e.variable(a + top * a_row + e.load_word(segment, 0))
+            length = e.load_word(segment, 2).at_most(longest)
+            b_start = b + e.load_word(segment, 1)
+            b_stop = b_start + (length & -terms) * row_bytes
+            with e.loop(b_start, b_stop, terms * row_bytes) as b_row:
+                add(column.value, [b_row + k * row_bytes for k in range(terms)])
+                column.value += terms * a_step
+            if terms == 2:
+                with e.when((length & 1) > 0):
+                    add(column.value, [b_stop])
+        for row, totals in enumerate(sums):
+            for index, value in enumerate(_finished(e, [x.value for x in totals], terms)):
+                e.store(value, corner, row * row_bytes + index * e.vector_bytes)
+
+    done = e.variable(e.word(0))
+    tallest = e.target.tile_rows(vectors * terms)
+    # Few sums wait on the multiplier's latency, so that two short tiles take twice as long as one.
+    shorter = (4, 3, 2, 1) if vectors <= 2 and terms == 1 else (4, 2, 1)
+    for height in [tallest, *(height for height in shorter if height < tallest)]:
+        with e.repeat_while(lambda: done.value + height <= rows):  # noqa: B023
+            tile(done.value, height)
+            done.value += height
+
+
+def _lanes_for(e: Emitter, rows: Sequence[Int], vectors: int, terms: int) -> list[Real]:
+    """A panel's row; or for two terms, two rows interleaved. A missing second row is zeros."""
+    if terms == 1:
+        return [e.load(rows[0], index * e.vector_bytes) for index in range(vectors)]
+    even, odd = [*map(e.load, rows), e.vector(0)][:2]
+    return e.interleaved(even, odd)
+
+
+def _finished(e: Emitter, sums: list[Real], terms: int) -> list[Real]:
+    if terms == 1:
+        return sums
+    even, odd = (e.shuffle(sums[0], sums[1], range(k, 2 * e.lanes, 2)) for k in (0, 1))
+    return [even + odd]

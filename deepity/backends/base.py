@@ -95,9 +95,9 @@ class Workspace(ABC):
         """Data that many calls will take rows from: on the GPU, if there is one with room."""
         return array
 
-    def returned(self, result: Array, like: Array) -> Array:
-        """A result for the user: CuPy's if the argument `like` is on the GPU, or else NumPy's."""
-        return self.to_numpy(result) if self.on_device(like) is None else result
+    def returning(self, like: Array) -> Callable[[Array], Array]:
+        """What gives the user a result: as CuPy's if `like` is on the GPU, or else as NumPy's."""
+        return self.to_numpy if self.on_device(like) is None else lambda result: result
 
     def free_memory(self) -> float:
         """The most bytes that could be allocated. A host can page, so all its memory counts."""

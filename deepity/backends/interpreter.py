@@ -53,7 +53,8 @@ class ArrayWorkspace(Workspace):
         return self.xp.asarray(array, dtype=self.real, device=self.device)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        return np.from_dlpack(array, device="cpu")
+        # Some libraries export read-only views.
+        return np.require(np.from_dlpack(array, device="cpu"), requirements=["WRITEABLE"])
 
     def store(self, name: str, matrix: NDArray[Any]) -> None:
         self.variables[name] = self.asarray(matrix.copy())

@@ -20,6 +20,7 @@ __all__ = [
     "require_finite",
     "row_count",
     "rows_of",
+    "shaped",
 ]
 
 # A program's array arguments by name: rows as (batch, n), or frames as (steps, batch, n).
@@ -91,9 +92,8 @@ class Data:
                 require_finite(chunk, self.labels, part.start)  # to name the row within the whole
                 raise
             for name, shape in shapes.items():
-                rows = self.result(results[name]).reshape(-1, *shape)
-                # Some array libraries export read-only views. CuPy has no such flag.
-                if self.rows <= size and getattr(rows.flags, "writeable", True):
+                rows = shaped(self.result(results[name]), shape)
+                if self.rows <= size:
                     whole[name] = rows
                     continue
                 if name not in whole:
@@ -101,9 +101,10 @@ class Data:
                 whole[name][part] = rows
         return {name: x[0] for name, x in whole.items()} if self.is_single else whole
 
-    def result(self, array: Array) -> Array:
-        """One of a runner's results, as the user gets it: CuPy's, where the first array was."""
-        return self.workspace.returned(array, like=next(iter(self.samples.values())).array)
+    @property
+    def result(self) -> Callable[[Array], Array]:
+        """Gives a runner's result as the user gets it: CuPy's, where the first array was."""
+        return self.workspace.returning(like=next(iter(self.samples.values())).array)
 
 
 def by_node(what: str, values: Any, names: Sequence[str]) -> Mapping[str, Any]:
@@ -121,6 +122,11 @@ def by_node(what: str, values: Any, names: Sequence[str]) -> Mapping[str, Any]:
 
 def row_count(batch: Batch) -> int:
     return int(next(iter(batch.values())).shape[-2])
+
+
+def shaped(rows: Array, shape: Shape) -> Array:
+    """A program's flat rows, in their node's shape."""
+    return rows if len(shape) == 1 else rows.reshape(-1, *shape)
 
 
 def rows_of(batch: Batch, rows: slice) -> Batch:

@@ -16,8 +16,7 @@ from deepity.checkpoints.networks import save
 from deepity.networks.columns import column_names, with_columns
 from deepity.networks.copies import Copies
 from deepity.networks.core import OptionsT
-from deepity.networks.inputs import Batch, Data, Frames, Given, by_node
-from deepity.program.tensor import Shape
+from deepity.networks.inputs import Batch, Data, Frames, Given, by_node, shaped
 from deepity.training.fit import fit
 
 QUERY_ELEMENTS = 2**22  # of states, in one chunk of a long query
@@ -86,24 +85,38 @@ class Network(Copies[OptionsT]):
 
     def _batch(self, X: Any, Y: Any = None) -> Batch:
         """X and Y as a program's arguments."""
-        names, shapes = self._plain_pair
-        if (
-            type(X) is type(Y)
-            and type(X) in (np.ndarray, self._workspace.array_type)
-            and X.dtype == Y.dtype == self._workspace.dtype
-            and (X.shape[1:], Y.shape[1:]) == shapes
-            and len(X) == len(Y) > 0
-        ):
-            return {names[0]: X, names[1]: Y}
+        if ends := self._sole_ends:
+            x, y = self._plain_rows(X, ends[0]), self._plain_rows(Y, ends[1])
+            if x is not None and y is not None and len(x) == len(y):
+                return {"clamp/" + ends[0]: x, "clamp/" + ends[1]: y}
         return self._data(X, Y, to_learn=True).whole()
 
+    def _outputs(self, X: Any, query: Callable[[Batch], Mapping[str, Array]]) -> Any:
+        """The outputs that `query` gives for X."""
+        if ends := self._sole_ends:
+            x = self._plain_rows(X, ends[0])
+            if x is not None and len(x) <= self._chunk_rows:
+                rows = self._workspace.returning(like=x)(query({"clamp/" + ends[0]: x})[ends[1]])
+                return shaped(rows, self.wiring.nodes[ends[1]].shape)
+        return self._answers(self._data(X), query)
+
     @cached_property
-    def _plain_pair(self) -> tuple[list[str], tuple[Shape, ...]]:
-        """The names and shapes of an X and a Y that need no converting, where there can be any."""
-        ends = self.wiring.inputs + self.wiring.outputs
-        shapes = tuple(self.wiring.nodes[name].shape for name in ends)
-        is_plain = len(self.wiring.inputs) == 1 and all(len(shape) == 1 for shape in shapes)
-        return [f"clamp/{name}" for name in ends], shapes if is_plain else ()
+    def _sole_ends(self) -> tuple[str, ...]:
+        """The input and the output, if there is one of each."""
+        inputs, outputs = self.wiring.inputs, self.wiring.outputs
+        return inputs + outputs if len(inputs) == len(outputs) == 1 else ()
+
+    def _plain_rows(self, values: Any, node: str) -> Array | None:
+        """An array as a program takes it, if it needs no converting. That is quick to tell."""
+        workspace, shape = self._workspace, self.wiring.nodes[node].shape
+        if (
+            type(values) in (np.ndarray, workspace.array_type)
+            and values.dtype == workspace.dtype
+            and values.shape[1:] == shape
+            and len(values)
+        ):
+            return values if len(shape) == 1 else values.reshape(len(values), -1)
+        return None
 
     def _answers(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from deepity.backends.base import Array
 from deepity.graphs.wiring import Wiring
+from deepity.networks.inputs import shaped
 from deepity.rules.landscape import Tensors
 from deepity.rules.settling import Settling, observed
 from deepity.rules.terms import Term, TermKey
@@ -54,34 +55,27 @@ def settled_from(
     terms: Sequence[Term],
 ) -> Settled:
     """`returned` turns one of the program's results into an array for the user."""
-    steps = int(results["steps"].max())
-    states = {name: (f"state/{name}", wiring.nodes[name].shape) for name in wiring.states}
-    errors = {t.key: (f"error/{i}", wiring.nodes[t.node].shape) for i, t in enumerate(terms)}
-    energies = {term.key: (f"energy/{i}", ()) for i, term in enumerate(terms)}
+    steps = int(returned(results["steps"]).max())
+    states, errors, energies = {}, {}, {}
+    for name in wiring.states:
+        states[name] = shaped(returned(results["state/" + name]), wiring.nodes[name].shape)
+    for index, term in enumerate(terms):
+        errors[term.key] = shaped(returned(results[f"error/{index}"]), states[term.node].shape[1:])
+        energies[term.key] = returned(results[f"energy/{index}"]).ravel()
+    total, converged = (returned(results[name]).ravel() for name in ("total", "converged"))
+    if "record/state/" + wiring.states[0] not in results:
+        return Settled(states, errors, total, energies, steps, converged != 0)
 
-    def final(sources: Mapping[Any, tuple[str, tuple[int, ...]]]) -> dict[Any, Array]:
-        return {k: returned(results[x]).reshape(-1, *shape) for k, (x, shape) in sources.items()}
-
-    def history(sources: Mapping[Any, tuple[str, tuple[int, ...]]]) -> dict[Any, Array]:
+    def history(role: str, names: Iterable[Any], last: dict[Any, Array]) -> dict[Any, Array]:
+        earlier = (returned(results[f"record/{role}/{name}"][:steps]) for name in names)
         return {
-            key: returned(
-                np.concatenate([results[f"record/{name}"][:steps], results[name][None]])
-            ).reshape(steps + 1, -1, *shape)
-            for key, (name, shape) in sources.items()
-            if f"record/{name}" in results
+            key: np.concatenate([frames.reshape(steps, *x.shape), x[None]])
+            for frames, (key, x) in zip(earlier, last.items(), strict=True)
         }
 
-    def numbers(name: str) -> Array:
-        return returned(results[name])[:, 0]
-
     return Settled(
-        final(states),
-        final(errors),
-        numbers("total"),
-        final(energies),
-        steps,
-        numbers("converged") != 0,
-        history(states),
-        history(errors),
-        history(energies),
+        *(states, errors, total, energies, steps, converged != 0),
+        history("state", states, states),
+        history("error", range(len(terms)), errors),
+        history("energy", range(len(terms)), energies),
     )

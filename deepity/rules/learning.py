@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from deepity.program import ops
-from deepity.program.batch import are_finite, argument, batch_mean, per_batch
+from deepity.program.batch import argument, batch_mean, per_batch
 from deepity.program.gradients import gradient
 from deepity.program.tensor import Tensor
 from deepity.rules.landscape import Landscape, Tensors
@@ -41,7 +41,7 @@ def pc_lesson(rule: PredictiveCoding, query: Query, optimize: Optimize) -> Lesso
     options = rule.options
     landscape, sound = _without_label_leaks(rule, query)
     clamp = rule.given("clamp", query.clamped)
-    sound = are_finite(clamp.values()) & sound
+    sound = rule.is_finite(query) & sound
     if options.nudge != 1:
         clamp |= _nudged(landscape, clamp, float(options.nudge))
     start = starting_states(landscape, options.init, clamp, {})
@@ -74,10 +74,12 @@ def pc_lesson(rule: PredictiveCoding, query: Query, optimize: Optimize) -> Lesso
     return _concluded(rule, outcome, gradients, changed, sound)
 
 
-def settled_lesson(rule: PredictiveCoding, outcome: Outcome, optimize: Optimize) -> Lesson:
+def settled_lesson(
+    rule: PredictiveCoding, query: Query, outcome: Outcome, optimize: Optimize
+) -> Lesson:
     """Learn from states that have settled, however they were asked to."""
     gradients = outcome.settling.landscape.weight_gradients(outcome.settling.states)
-    return _concluded(rule, outcome, gradients, optimize(gradients, {}), 1.0)
+    return _concluded(rule, outcome, gradients, optimize(gradients, {}), rule.is_finite(query))
 
 
 def backprop_lesson(rule: PredictiveCoding, query: Query, optimize: Optimize) -> Lesson:
@@ -92,7 +94,7 @@ def backprop_lesson(rule: PredictiveCoding, query: Query, optimize: Optimize) ->
     gradients = {key: per_batch(x) for key, x in sums.items()}
     energy = batch_mean(loss(landscape.weights))
     changed = optimize(gradients, {})
-    sound = are_finite(clamp.values()) & _usable(rule, energy, gradients, changed)
+    sound = rule.is_finite(query) & _usable(rule, energy, gradients, changed)
     return Lesson(gradients, changed, energy, sound)
 
 

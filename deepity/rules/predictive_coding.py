@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from deepity.graphs.schedules import Schedule
 from deepity.graphs.wiring import Wiring
 from deepity.layers.base import Parameter
 from deepity.program import ops
-from deepity.program.batch import batch_mean, batch_sum, rows, variable
+from deepity.program.batch import are_finite, batch_mean, batch_sum, rows, variable
 from deepity.program.gradients import has_poles
 from deepity.program.node import tracing
 from deepity.program.tensor import Tensor
@@ -39,8 +39,7 @@ DESCENT_SLACK = 1e-6
 WANDERING_GROWTH = 10.0
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(NamedTuple):
     """Which nodes a call gives values for, in arguments such as "clamp/h1" and "mask/h1"."""
 
     clamped: tuple[str, ...]
@@ -179,6 +178,11 @@ class PredictiveCoding:
 
     def given(self, role: str, names: Sequence[str]) -> Tensors:
         return {name: rows(f"{role}/{name}", self.wiring.nodes[name].shape) for name in names}
+
+    def is_finite(self, query: Query) -> Tensor:
+        """1 if all that the call gives is."""
+        given = self.given("clamp", query.clamped), self.given("start", query.started)
+        return are_finite(x for values in given for x in values.values())
 
     def landscape(self, query: Query) -> Landscape:
         wiring, weights = self.wiring, self.wiring.weights()

@@ -52,9 +52,9 @@ def test_every_routine_compiles_for_neon(monkeypatch):
     cross = Jit(Target.host(), 4)
     cross.target = arm
     monkeypatch.setattr(Jit, "compile", assemble)
-    monkeypatch.setattr("deepity.backends.cpu.workspace.jit_for", lambda *_: cross)
-    monkeypatch.setattr("deepity.backends.cpu.workspace._Entry", lambda _: lambda *_: None)
-    monkeypatch.setattr("deepity.backends.cpu.workspace.POOL.hire", lambda *_: None)
+    monkeypatch.setattr("deepity.backends.cpu.runner.jit_for", lambda *_: cross)
+    monkeypatch.setattr("deepity.backends.cpu.runner._Entry", lambda _: lambda *_: None)
+    monkeypatch.setattr("deepity.backends.cpu.runner.POOL.hire", lambda *_: None)
     network(device=CPUBackend(2, arm)).train_step(X, X, 2)
     linker = Linker(cross)
     linker.closure(work, 0, LOCKS)

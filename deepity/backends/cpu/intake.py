@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 from deepity.backends.cpu.chunks import Context
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.jit import Closure, Linker
-from deepity.backends.cpu.layout import Buffer, View
+from deepity.backends.cpu.layout import Buffer, Plain, View
 
 LEAST_NATIVE_BYTES = 32 * 1024  # NumPy copies less than this in the time it takes to ask
 
@@ -23,19 +26,19 @@ class Intake:
         self._source = np.zeros(1, np.int64)
         self._cell = self._source.data
 
-    def write(self, values: NDArray[Any], batch: int, steps: int) -> None:
-        """The caller keeps `values` alive until the program has run."""
-        buffer = self.buffer
-        if (
-            values.nbytes >= LEAST_NATIVE_BYTES
-            and values.shape == (batch, buffer.type.width)
-            and values.dtype == buffer.array.dtype
-            and values.flags.c_contiguous
-        ):
+    def writer(self, plain: Plain) -> Callable[[NDArray[Any]], None]:
+        """Its caller keeps the values alive until the program has run."""
+        self._cell[0] = 0
+        is_large = math.prod(plain.shape) * plain.dtype.itemsize >= LEAST_NATIVE_BYTES
+        return partial(self._point_at, plain) if is_large else plain.write
+
+    def _point_at(self, plain: Plain, values: NDArray[Any]) -> None:
+        is_usable = values.dtype == plain.dtype and values.flags.c_contiguous
+        if is_usable and values.shape == plain.shape:
             self._cell[0] = values.ctypes.data
         else:
             self._cell[0] = 0
-            buffer.write(values, batch, steps)
+            plain.write(values)
 
     def command(self, linker: Linker) -> Closure:
         buffer = self.buffer

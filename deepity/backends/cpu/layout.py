@@ -8,7 +8,6 @@ Columns past the width hold rubbish, which no kernel lets into a result.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +18,6 @@ from deepity.program.node import Kind, Type
 
 CACHE_LINE = 64
 WIDEST_PANEL = 80  # elements
-
-_Pieces = tuple[tuple[int, ...], list[tuple[NDArray[Any], Callable[..., NDArray[Any]]]]]
 
 
 class View(NamedTuple):
@@ -72,8 +69,6 @@ class Buffer:
         size = math.prod(shape)
         self.array = aligned_zeros(size + slack, dtype)[:size].reshape(shape)
         self.address: int = self.array.ctypes.data
-        self._last_sizes = (0, 0)
-        self._last_pieces: _Pieces | None = None
 
     def view(self, rows_per_position: int | None = None) -> View:
         """Strides for a kernel over the batch; or, for a kernel over a shared matrix, strides
@@ -88,42 +83,42 @@ class Buffer:
             position *= rows_per_position or 1
         return View(self.address, frame, panel, position, row)
 
-    def write(self, values: NDArray[Any], batch: int = 1, steps: int = 1) -> None:
-        """Copy in a (positions, width) matrix, (batch, n) rows or (steps, batch, n) frames."""
-        shape, pieces = self._pieces(batch, steps)
-        if values.shape != shape:
-            raise ValueError(f"Expected an array of shape {shape}, not {values.shape}.")
-        for ours, theirs in pieces:
-            ours[...] = theirs(values)
 
-    def read(self, batch: int = 1, steps: int = 1) -> NDArray[Any]:
-        shape, pieces = self._pieces(batch, steps)
-        values = np.empty(shape, self.array.dtype)
-        for ours, theirs in pieces:
-            theirs(values)[...] = ours
+class Plain:
+    """A buffer as a plain array: a (positions, width) matrix, (batch, n) rows or
+    (steps, batch, n) frames."""
+
+    def __init__(self, buffer: Buffer, batch: int = 1, steps: int = 1) -> None:
+        kind, positions, width = buffer.type
+        leading = (steps, batch)[2 - kind :]
+        self.shape = (*leading, positions * width) if kind else (positions, width)
+        self.dtype = buffer.array.dtype
+        frames, samples = (1, 1, *leading)[-2:]
+        ours = buffer.array[:frames, :, :, :samples].transpose(0, 3, 2, 1, 4)
+        self._matrices = frames, samples, positions, width
+        full, left = divmod(width, buffer.columns)
+        self._full_panels, self._last_panel = ours[..., :full, :], ours[..., -1, :left]
+        self._full_width = width - left
+        # Where one view has every element, NumPy needs one call.
+        is_one_piece = buffer.panels == 1 and (positions == 1 or kind == Kind.SHARED)
+        self._view = ours[..., 0, :width].reshape(self.shape) if is_one_piece else None
+
+    def write(self, values: NDArray[Any]) -> None:
+        if values.shape != self.shape:
+            raise ValueError(f"Expected an array of shape {self.shape}, not {values.shape}.")
+        if self._view is None:
+            self._full_panels[...], self._last_panel[...] = self._parts(values)
+        else:
+            self._view[...] = values
+
+    def read(self) -> NDArray[Any]:
+        if self._view is not None:
+            return self._view.copy()
+        values = np.empty(self.shape, self.dtype)
+        full, last = self._parts(values)
+        full[...], last[...] = self._full_panels, self._last_panel
         return values
 
-    def _pieces(self, batch: int, steps: int) -> _Pieces:
-        """A plain array's shape; and for the full panels and the last one, a view of this buffer
-        and the way to the matching view of that array."""
-        if self._last_pieces is not None and self._last_sizes == (batch, steps):
-            return self._last_pieces
-        kind, positions, width = self.type
-        leading = (steps, batch)[2 - kind :]
-        shape = (*leading, positions * width) if kind else (positions, width)
-        frames, samples = (1, 1, *leading)[-2:]
-        ours = self.array[:frames, :, :, :samples].transpose(0, 3, 2, 1, 4)
-        plain = (frames, samples, positions, width)
-        full, left = divmod(width, self.columns)
-        pieces: list[tuple[NDArray[Any], Callable[..., NDArray[Any]]]]
-        if self.panels == 1 and kind == Kind.ROWS and positions == 1:
-            pieces = [(ours[0, :, 0, 0, :width], lambda x: x)]
-        else:
-            whole, last = ours[..., :full, :], ours[..., -1, :left]
-            pieces = [
-                (whole, lambda x: x.reshape(plain)[..., : width - left].reshape(whole.shape)),
-                (last, lambda x: x.reshape(plain)[..., width - left :]),
-            ]
-        self._last_sizes = batch, steps
-        self._last_pieces = shape, [piece for piece in pieces if piece[0].size]
-        return self._last_pieces
+    def _parts(self, values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        matrices, width = values.reshape(self._matrices), self._full_width
+        return matrices[..., :width].reshape(self._full_panels.shape), matrices[..., width:]

@@ -19,18 +19,19 @@ def reduce_columns(
     e: Emitter, call: Int, /, grid: Grid, x: View, width: Int, columns: Int, *, how: str
 ) -> None:
     context = Context.load(e, call)
-    lane = e.vector(range(e.lanes))
+    last = (width - 1) & -e.lanes  # the first column of the last vector, which may have rubbish
+    last_offset = last // columns * x.panel + last % columns * e.itemsize
+    present = e.vector(range(e.lanes)) < e.splat(width - last)
     with each_chunk(e, context, grid) as chunk, e.loop(0, chunk.rows) as row:
         total = e.variable(e.vector(_IDENTITY[how]))
         panel = e.variable(x.at(context.step, 0, chunk.position, chunk.row + row))
-        with e.loop(0, width, columns) as start:
-            left = width - start
-            with e.loop(0, left.at_most(columns), e.lanes) as column:
+        with e.loop(0, last, columns) as start:
+            with e.loop(0, (last - start).at_most(columns), e.lanes) as column:
                 values = e.load(panel.value, column * e.itemsize)
-                values = (lane < e.splat(left - column)).select(values, _IDENTITY[how])
                 total.value = _combined(how, total.value, values)
             panel.value += x.panel
-        folded = total.value
+        values = e.load(x.at(context.step, 0, chunk.position, chunk.row + row), last_offset)
+        folded = _combined(how, total.value, present.select(values, _IDENTITY[how]))
         for level in range(e.lanes.bit_length() - 1):
             partners = [index ^ (1 << level) for index in range(e.lanes)]
             folded = _combined(how, folded, e.shuffle(folded, folded, partners))

@@ -83,7 +83,7 @@ class RunningNetwork(Network[Options]):
 
             return self._call(("predict", stride, *batch), build, batch, count // stride.length)
 
-        return self._answers(self._data(marked_inputs(X, sequence)), outputs)
+        return self._outputs(marked_inputs(X, sequence), outputs)
 
     def _advance(self, batch: Batch, steps: int, watched: tuple[str, ...] = ()) -> dict[str, Array]:
         """The `watched` states after each step; or with none, every slot after the last."""

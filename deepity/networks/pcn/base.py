@@ -78,4 +78,6 @@ class SettlingNetwork(Network[PCOptions]):
 
     def _with_fixed_noise(self, batch: Batch) -> Batch:
         """The batch, for a call whose answer must not vary or use up the network's stream."""
+        if not self.options.draws_noise:
+            return batch
         return {**batch, "keys": np.zeros((row_count(batch), 2), self._workspace.dtype)}

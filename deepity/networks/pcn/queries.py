@@ -18,10 +18,11 @@ from deepity.networks.pcn.rate import RateControl
 from deepity.networks.settled import Settled, settled_from, settled_results
 from deepity.program.batch import HASH_RANGE, are_finite
 from deepity.program.program import Program
+from deepity.program.tensor import Tensor
 from deepity.rules.energies import CrossEntropy
 from deepity.rules.learning import settled_lesson
 from deepity.rules.optimizers import committed
-from deepity.rules.predictive_coding import Query
+from deepity.rules.predictive_coding import Outcome, Query
 
 STEP_CAP = 1000  # for a query that runs until it has settled
 
@@ -40,8 +41,8 @@ class Queries(RateControl):
                 f"{self.schedule.name} schedule, so steps={steps} could only give a guess."
             )
         settles = not rule.forward_pass_is_settled
-        return self._answers(
-            self._data(X),
+        return self._outputs(
+            X,
             lambda chunk: self._states(
                 query, self._with_fixed_noise(chunk), self.wiring.outputs, steps * settles
             ),
@@ -77,14 +78,13 @@ class Queries(RateControl):
         def build() -> Program:
             outcome = self._rule.outcome(query)
             energy = outcome.settling.landscape.energy(outcome.settling.states)
-            return Program({"energy": energy, "unsound": outcome.unsound_samples})
+            return Program({"energy": energy, "unsound": self._unsound(query, outcome)})
 
         def energies(chunk: Batch) -> dict[str, Array]:
-            require_finite(chunk, self._labels)
             chunk, columns = self._with_fixed_noise(chunk), []
             for label in np.eye(*shape, dtype=self._workspace.dtype):
-                chunk[f"clamp/{output}"] = np.tile(label, (len(chunk["keys"]), 1))
-                call = Call(("energy", query), build, query, chunk, steps)
+                batch = chunk | {f"clamp/{output}": np.tile(label, (row_count(chunk), 1))}
+                call = Call(("energy", query), build, query, batch, steps)
                 columns.append(self._ask(call)["energy"])
             return {output: np.concatenate(columns, axis=1)}
 
@@ -110,13 +110,13 @@ class Queries(RateControl):
         With `learn`, the weights are updated afterwards. For sampling,
         `batch` is the number of rows, which repeats a single one, and `seed` fixes the noise.
         """
-        mask, start = ({} if given is None else given for given in (mask, start))
+        mask, start = {} if mask is None else mask, {} if start is None else start
         data, arrays = self._given({"clamp": clamp, "start": start}, mask, batch, learn)
         refuse(
             [f"start[{name!r}]" for name in start if name in clamp and name not in mask],
             "could do nothing, since that node is clamped. Give it a mask, or drop one of the two.",
         )
-        clamped, masked, started = (tuple(sorted(names)) for names in (clamp, mask, start))
+        clamped, masked, started = map(tuple, map(sorted, (clamp, mask, start)))
         stop_early = self._stops_early(steps, tol)
         query = Query(clamped, masked, started, stop_early=stop_early, record=bool(record))
         tol = None if tol is None else real_number("tol", tol)
@@ -140,15 +140,14 @@ class Queries(RateControl):
         def build() -> Program:
             if steps:
                 outcome = self._rule.outcome(query)
-                states, unsound = outcome.settling.states, outcome.unsound_samples
+                states, unsound = outcome.settling.states, self._unsound(query, outcome)
             else:
                 states = self._rule.start(self._rule.landscape(query), query)
-                unsound = 1 - are_finite(states[name] for name in names)
-            unsound += 1 - are_finite(states[name] for name in query.clamped)
+                unsound = 1 - are_finite(states[name] for name in (*query.clamped, *names))
             return Program({f"state/{name}": states[name] for name in names} | {"unsound": unsound})
 
         results = self._ask(Call(("states", query, steps > 0), build, query, batch, steps))
-        return {name: results[f"state/{name}"] for name in names}
+        return {name: results["state/" + name] for name in names}
 
     def _settled(
         self,
@@ -172,16 +171,23 @@ class Queries(RateControl):
             outcome = rule.outcome(query)
             results = settled_results(outcome.settling)
             if not learn:
-                return Program(results | {"unsound": outcome.unsound_samples})
-            lesson = settled_lesson(rule, outcome, self._optimized)
+                return Program(results | {"unsound": self._unsound(query, outcome)})
+            lesson = settled_lesson(rule, query, outcome, self._optimized)
             updates = committed(lesson.changed, lesson.sound)
             return Program(results | {"energy": lesson.energy}, updates)
 
         run = self._teach if learn else self._ask
-        results = run(Call(("settle", query, bool(learn)), build, query, batch, steps, tol))
+        try:
+            results = run(Call(("settle", query, bool(learn)), build, query, batch, steps, tol))
+        except ValueError:
+            require_finite(batch, data.labels if data else {})  # to use this call's names
+            raise
         self._trained |= bool(learn)
         returned = self._workspace.to_numpy if data is None else data.result
         return settled_from(results, returned, self.wiring, rule.terms)
+
+    def _unsound(self, query: Query, outcome: Outcome) -> Tensor:
+        return outcome.unsound_samples + (1 - self._rule.is_finite(query))
 
     def _given(
         self,
@@ -192,7 +198,7 @@ class Queries(RateControl):
     ) -> tuple[Data | None, Batch]:
         """The values that a query gives its nodes in each role, checked, as a batch."""
         given = {}
-        for role, values in {**roles, "mask": mask}.items():
+        for role, values in (*roles.items(), ("mask", mask)):
             if not isinstance(values, Mapping):
                 raise TypeError(f"{role} must be a dict from node names to arrays.")
         for role, values in roles.items():
@@ -205,10 +211,11 @@ class Queries(RateControl):
         rows = data.rows if data and rows is None else whole_number("batch", rows)
         if data and data.rows not in (1, rows):
             raise ValueError(f"batch={rows}, but the arrays have {data.rows} rows.")
-        self._require_room_to_record(rows, 0)
-        batch = {"keys": np.zeros((rows, 2))} if data is None else {}
-        for name, x in (data.whole() if data else {}).items():
-            batch[name] = x if len(x) == rows else np.repeat(x, rows, axis=0)
+        if rows > self._chunk_rows:
+            self._require_room_to_record(rows, 0)
+        batch = data.whole() if data else {"keys": np.zeros((rows, 2))}
+        if data and data.rows != rows:
+            batch = {name: np.repeat(x, rows, axis=0) for name, x in batch.items()}
         for name, values in mask.items():
             clamp = batch[f"clamp/{one_of('clamped node', name, roles['clamp'])}"]
             what, ordered, shape, *_ = self._for_node(name, values, f"mask[{name!r}]")
@@ -217,7 +224,6 @@ class Queries(RateControl):
                 require_whole_distributions(name, held, shape)
             batch[f"mask/{name}"] = held = np.asarray(held, clamp.dtype, like=clamp)
             batch[f"clamp/{name}"] = np.where(held, clamp, 0)
-        require_finite(batch, data.labels if data else {})
         return data, batch
 
     def _for_node(self, name: str, values: Any, what: str, to_learn: bool = False) -> Given:

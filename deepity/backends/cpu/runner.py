@@ -1,0 +1,157 @@
+"""A plan bound to its buffers, and run in one native call."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
+from deepity.backends.cpu.intake import Intake
+from deepity.backends.cpu.jit import Closure, Linker, jit_for
+from deepity.backends.cpu.kernels import KernelBinder
+from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape
+from deepity.backends.cpu.phases import Arranger
+from deepity.backends.cpu.threads import POOL
+from deepity.memory import require_memory
+from deepity.program.lifetimes import shared_storage
+from deepity.program.node import SCALAR, Kind, Node
+from deepity.program.plan import Plan
+
+if TYPE_CHECKING:
+    from deepity.backends.cpu.workspace import CPUWorkspace
+
+ROWS_PER_THREAD = 4  # with fewer, threads share each product's weights instead of the batch
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class _Context(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_int64) for name in Context._fields)
+
+
+@dataclass
+class Counter:
+    """How often a workspace's variables have been changed."""
+
+    count: int = 0
+
+
+class CPURunner:
+    """Kernels see only buffers allocated here: arguments are checked and copied in, results out."""
+
+    def __init__(self, workspace: CPUWorkspace, plan: Plan) -> None:
+        self.plan = plan
+        self.dtype, self.target, self.threads = workspace.dtype, workspace.target, workspace.threads
+        self.jit = jit_for(self.target, self.dtype.itemsize)
+        self.scratch = aligned_zeros(SCRATCH_BYTES, np.dtype(np.uint8))
+        self.context = _Context(parts=1, scratch=self.scratch.ctypes.data)
+        self.context_address = ctypes.addressof(self.context)
+        self.storage = shared_storage(plan)
+        self.has_frames = any(node.type.kind == Kind.FRAMES for node in self.storage)
+        self.buffers: dict[Node, Buffer] = {}
+        for node in plan.buffers:
+            if node.op == "variable":
+                self.buffers[node] = workspace.variables[node.attr[0]]
+            elif node.type.kind == Kind.SHARED:
+                self.buffers[node] = Buffer(node.type, self.target, self.dtype)
+            if node.op == "array":
+                Plain(self.buffers[node]).write(node.attr.array)
+        self.numbers_in = self._numbers(plan.program.arguments)
+        self.numbers_out = self._numbers(plan.program.results)
+        self.most_rows = self.most_steps = 0
+        self.sizes: tuple[int, int] | None = None
+        self.writes, self.prepared_at = workspace.writes, -1
+        self.updates = any(x.op == "variable" for x in plan.program.stages[-1].assignments)
+
+    def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if (arguments["batch"], arguments["steps"]) != self.sizes:
+            self._resize(arguments["batch"], arguments["steps"])
+        for name, cell in self.numbers_in:
+            cell[0] = arguments[name]
+        for name, write in self.writers:
+            write(arguments[name])
+
+        context, lock, writes = self.context, POOL.in_use, self.writes.count
+        context.backwards ^= 1
+        context.weights_changed = self.prepared_at != writes
+        self.writes.count += self.updates
+        if self.threads > 1 and lock.acquire(blocking=False):
+            try:
+                if POOL.size < self.threads:
+                    POOL.hire(self.jit, self.threads)
+                context.mailboxes, context.threads = POOL.mailboxes, self.threads
+                self.entry(self.program.address, self.context_address)
+            finally:
+                lock.release()
+        else:
+            context.threads = 1
+            self.entry(self.program.address, self.context_address)
+        self.prepared_at = writes
+
+        results = {}
+        for name, cell in self.numbers_out:
+            results[name] = cell[0]
+        for name, read in self.readers:
+            results[name] = read()
+        return results
+
+    def _numbers(self, nodes: Mapping[str, Node]) -> list[tuple[str, Any]]:
+        scalars = {name: self.buffers[x] for name, x in nodes.items() if x.type == SCALAR}
+        return [(name, x.array.reshape(-1).data) for name, x in scalars.items()]
+
+    def _resize(self, batch: int, steps: int) -> None:
+        """Get ready for calls of this size."""
+        if batch < 1 or steps < 0:
+            raise ValueError(f"A program cannot run {steps} steps on {batch} rows.")
+        self.sizes = None  # so that a failure below is not mistaken for readiness
+        if batch > self.most_rows or (self.has_frames and steps > self.most_steps):
+            self._allocate(max(batch, self.most_rows), max(steps, self.most_steps, 1))
+
+        def arrays(nodes: Mapping[str, Node]) -> list[tuple[str, Plain]]:
+            buffers = {name: self.buffers[x] for name, x in nodes.items() if x.type != SCALAR}
+            return [(name, Plain(x, batch, steps)) for name, x in buffers.items()]
+
+        self.writers: list[tuple[str, Callable[[Any], None]]] = [
+            (name, self.intakes[name].writer(x) if name in self.intakes else x.write)
+            for name, x in arrays(self.plan.program.arguments)
+        ]
+        self.readers = [(name, x.read) for name, x in arrays(self.plan.program.results)]
+        split_rows = batch >= ROWS_PER_THREAD * self.threads or self.threads == 1
+        if split_rows not in self.arrangements:
+            self.arrangements[split_rows] = self._arranged(split_rows)
+        self.program = self.arrangements[split_rows]
+        self.entry = _Entry(self.program.function)
+        self.context.count, self.context.steps = self.sizes = batch, steps
+
+    def _allocate(self, rows: int, steps: int) -> None:
+        batched = set(self.storage.values())
+        size = sum(
+            math.prod(storage_shape(node.type, self.target, self.dtype, rows, steps))
+            for node in batched
+        )
+        recording = f", recorded over {steps:,} steps," if self.has_frames else ""
+        what = f"A batch of {rows:,} rows{recording}"
+        require_memory(what, size * self.dtype.itemsize, "Ask for fewer at a time.")
+        self.most_rows = self.most_steps = 0
+        self.arrangements: dict[bool, Closure] = {}
+        for node in batched:
+            self.buffers[node] = Buffer(node.type, self.target, self.dtype, rows, steps)
+        self.buffers |= {node: self.buffers[owner] for node, owner in self.storage.items()}
+        self.intakes = {
+            name: Intake(self.buffers[node])
+            for name, node in self.plan.program.arguments.items()
+            if node.type.kind == Kind.ROWS
+        }
+        self.most_rows, self.most_steps = rows, steps
+
+    def _arranged(self, split_rows: bool) -> Closure:
+        linker = Linker(self.jit)
+        binder = KernelBinder(linker, self.plan, self.buffers)
+        program = Arranger(binder, split_rows, self.threads > 1).program(self.intakes.values())
+        linker.link()
+        return program

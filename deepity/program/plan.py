@@ -25,6 +25,7 @@ class Block:
     kernels: list[Kernel]
     loop: Loop | None = None
     running: Node | None = None
+    wavefront: Wavefront | None = None
 
 
 class Plan:
@@ -82,7 +83,7 @@ class Plan:
             self._skip_still_work(kernels, stage.wavefront, running)
         if stage.loop and not running:
             self._spare_late_work(kernels, set(map(self.home, used_later)))
-        self.blocks.append(Block(kernels, stage.loop, running))
+        self.blocks.append(Block(kernels, stage.loop, running, stage.wavefront))
 
     def _assign(
         self, kernels: list[Kernel], assignments: dict[Node, Node], used_later: set[Node]

@@ -16,12 +16,12 @@ PROBE_LENGTH, PROBE_SHARE = 1e-2, 1e-5
 TINY = 1e-20
 
 
-def curvature(landscape: Landscape, states: Tensors) -> Tensors:
+def curvature(landscape: Landscape, states: Tensors, located: bool) -> Tensors:
     """Power iteration on every sample, for the call's `steps`.
 
-    Gives "curvature", which leans towards the batch's largest, and for each node that settles
-    its "share/<node>" of that direction. Both are ratios of sums over the batch, so processes
-    that share a batch agree on them.
+    Gives "curvature", which leans towards the batch's largest. If `located`, it also gives each
+    settling node's "share/<node>" of that direction. Both come from sums over the batch, so
+    processes that share a batch agree on them.
     """
     position = landscape.position(states)
     names = [name for name in landscape.free if name not in landscape.followers]
@@ -43,6 +43,7 @@ def curvature(landscape: Landscape, states: Tensors) -> Tensors:
     shares = {
         f"share/{name}": batch_sum(leaning * (_norm({name: v}) / (each + TINY)))
         for name, v in sharpest.items()
+        if located
     }
     return {"curvature": batch_sum(leaning * each) / batch_sum(leaning), **shares}
 

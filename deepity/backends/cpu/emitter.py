@@ -163,6 +163,10 @@ class Emitter:
     def from_bits(self, bits: Int) -> Real:
         return Real(self.builder, self.builder.bitcast(bits.ir, self.vector_type))
 
+    def lanes_set(self, truths: Int) -> Int:
+        """A vector of truths, as the bits of one number."""
+        return Int(self.builder, self.builder.bitcast(truths.ir, ir.IntType(self.lanes)))
+
     def variable(self, initial: V) -> Variable[V]:
         return Variable(self, initial)
 

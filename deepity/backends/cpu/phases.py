@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 from deepity.backends.cpu import control
 from deepity.backends.cpu.control import Gate
+from deepity.backends.cpu.front import front_of
 from deepity.backends.cpu.intake import Intake
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
@@ -90,6 +91,7 @@ class Arranger:
 
     def _loop(self, block: Block, body: list[_Work]) -> _Work:
         assert block.loop
+        assert block.wavefront
         reads = {buffer for work in body for buffer in work.reads}
         if all(work.split is Split.ROWS for work in body):
             step = self._sequence([command for work in body for command in work.commands])
@@ -97,7 +99,10 @@ class Arranger:
         else:
             step, split, cost = self._in_phases(body), Split.WITHIN, Cost()
         running = self.binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
-        loop = self.closure(control.repeat, step, int(block.loop.reverse), running)
+        carries = block.wavefront.still_until.keys() & self.binder.buffers.keys()
+        still_until = {self.binder.buffer(x): block.wavefront.still_until[x] for x in carries}
+        advance = front_of(self.binder.linker, still_until) or 0
+        loop = self.closure(control.repeat, step, int(block.loop.reverse), running, advance)
         return _Work([(loop, Gate())], split, cost, reads)
 
     def _in_phases(self, work: list[_Work]) -> Closure:

@@ -152,7 +152,7 @@ def _sinusoid(name: str, e: Emitter, x: Real) -> Real:
     sign = e.bits(rounded) << (8 * e.itemsize - 1)
     result = e.variable(e.from_bits(e.bits(r * _polynomial(e, r * r, terms)) ^ sign))
     large = e.math("fabs", x) > _LARGEST_ANGLE
-    with e.when(Int(e.builder, e.builder.bitcast(large.ir, ir.IntType(e.lanes))).differs(0)):
+    with e.when(e.lanes_set(large).differs(0)):
         result.value = large.select(e.math(name, x), result.value)
     return result.value
 

@@ -118,7 +118,7 @@ class RateControl(SettlingNetwork):
     def _lowered(self, call: Call, rate: float) -> float:
         """After a refused batch: the automatic rate to try next, or the error that says why not."""
         require_finite(call.batch, self._labels)
-        sharpest, node = self._curvature(call, rate) if call.steps else (0.0, None)
+        sharpest, node = self._curvature(call, rate, located=True) if call.steps else (0.0, None)
         lower = _rate_for(sharpest, rate / 2)
         end = (POLE_HINT if self._rule.has_poles else "") + "The weights are unchanged."
         if node is None or lower < LOWEST_RATE:
@@ -134,8 +134,10 @@ class RateControl(SettlingNetwork):
             )
         return lower
 
-    def _curvature(self, call: Call, rate: float) -> tuple[float, str | None]:
-        """The sharpest curvature where this query starts, and the node where it mostly lies."""
+    def _curvature(
+        self, call: Call, rate: float, located: bool = False
+    ) -> tuple[float, str | None]:
+        """The sharpest curvature where this query starts; and if asked, its main node."""
         asked = call.query
         query = Query(asked.clamped, asked.masked, asked.started, sweep=asked.sweep)
         if not self._rule.has_free_states(query):
@@ -143,14 +145,15 @@ class RateControl(SettlingNetwork):
 
         def build() -> Program:
             landscape = self._rule.landscape(query)
-            return Program(curvature(landscape, self._rule.start(landscape, query)))
+            return Program(curvature(landscape, self._rule.start(landscape, query), located))
 
         batch = self._with_fixed_noise(call.batch)
         results = self._call(
-            Call(("curvature", query), build, query, batch, POWER_ITERATIONS), rate
+            Call(("curvature", query, located), build, query, batch, POWER_ITERATIONS), rate
         )
         sharpest = float(results.pop("curvature"))
-        return sharpest, max(results, key=lambda x: float(results[x])).removeprefix("share/")
+        shares = {name.removeprefix("share/"): float(x) for name, x in results.items()}
+        return sharpest, max(shares, key=shares.__getitem__, default=None)
 
 
 def _rate_for(curvature: float, most: float) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from deepity.program.node import SCALAR, Kind, Node, Type, users_of, walk
 from deepity.program.primitives import ELEMENTWISE, IMMEDIATE
@@ -26,9 +27,9 @@ class Kernel:
     def values(self) -> list[Node]:
         return [self.anchor, *self.nodes] if self.anchor else self.nodes
 
-    @property
+    @cached_property
     def operands(self) -> list[Node]:
-        """What the elementwise part reads from memory."""
+        """What the elementwise part reads from memory. Ask only once `nodes` is complete."""
         own = set(self.values)
         args = (arg for node in self.nodes for arg in node.args)
         return list(dict.fromkeys(x for x in args if x not in own and x.op not in IMMEDIATE))

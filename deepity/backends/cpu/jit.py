@@ -10,6 +10,7 @@ import ctypes
 import itertools
 import os
 import threading
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -36,8 +37,8 @@ class Record:
 
     def __init__(self, fields: Sequence[Any]) -> None:
         self._fields = fields
-        self._words = np.array(list(_words(fields)), np.int64)
-        self.address: int = self._words.ctypes.data
+        self._words = array("q", _words(fields, []))
+        self.address = self._words.buffer_info()[0]
 
 
 class Closure(Record):
@@ -48,7 +49,7 @@ class Closure(Record):
 
     @property
     def function(self) -> int:
-        return int(self._words[0])
+        return self._words[0]
 
     @function.setter
     def function(self, address: int) -> None:
@@ -128,14 +129,17 @@ def jit_for(target: Target, itemsize: int) -> Jit:
         return Jit(target, itemsize)
 
 
-def _words(fields: Sequence[Any]) -> Iterator[int]:
+def _words(fields: Sequence[Any], words: list[int]) -> list[int]:
     for field in fields:
-        if isinstance(field, tuple):
-            yield from _words(field)
+        if type(field) is int:
+            words.append(field)
+        elif isinstance(field, tuple):
+            _words(field, words)
         elif isinstance(field, np.ndarray):
-            yield field.ctypes.data
+            words.append(field.ctypes.data)
         else:
-            yield field.address if isinstance(field, Record) else field
+            words.append(field.address if isinstance(field, Record) else field)
+    return words
 
 
 def _outline(fields: tuple[Any, ...]) -> Any:

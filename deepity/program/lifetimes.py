@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from deepity.program.node import Kind, Node, Type
 from deepity.program.plan import Plan
 
 
-def shared_storage(plan: Plan) -> dict[Node, Node]:
+def shared_storage(plan: Plan, apart: Iterable[Node] = ()) -> dict[Node, Node]:
     """For each batched buffer, the one whose memory it uses: itself, or an earlier one.
 
-    Only buffers of one type share, so a sample's memory stays that sample's.
+    Only buffers of one type share, so a sample's memory stays that sample's. Those that
+    are `apart` never do.
     """
     births, deaths = _lifetimes(plan)
-    ends = {*plan.program.arguments.values(), *plan.program.results.values()}
+    ends = {*plan.program.arguments.values(), *plan.program.results.values(), *apart}
     storage = {node: node for node in plan.buffers if node.type.kind != Kind.SHARED}
     occupied_until: dict[Type, dict[Node, int]] = {}
     for node, birth in births.items():

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepity.backends.cpu.target import Target
-from deepity.program.node import Kind, Type
+from deepity.program.node import Kind, Node, Type
+from deepity.program.plan import Plan
 
 CACHE_LINE = 64
 WIDEST_PANEL = 80  # elements
@@ -41,25 +42,49 @@ def aligned_zeros(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def storage_shape(
-    type: Type, target: Target, dtype: np.dtype[Any], batch: int, steps: int
+    type: Type, target: Target, dtype: np.dtype[Any], batch: int, steps: int, padded: bool = True
 ) -> tuple[int, int, int, int, int]:
     lanes = target.vector_bytes // dtype.itemsize
-    columns = lanes * target.panel_vectors(math.ceil(type.width / lanes))
+    columns = lanes * target.panel_vectors(math.ceil(type.width / lanes)) if padded else type.width
     frames = steps if type.kind == Kind.FRAMES else 1
     # An odd number of samples keeps neighbouring positions out of the same cache sets.
     samples = 1 if type.kind == Kind.SHARED else batch | (type.positions > 1)
     return frames, math.ceil(type.width / columns), type.positions, samples, columns
 
 
+def unpadded(plan: Plan, lanes: int) -> set[Node]:
+    """Narrow values that no kernel loads or stores as vectors, such as an input image.
+
+    Padding its one or three channels would multiply the memory that a convolution reads.
+    """
+    chosen = {
+        kernel.anchor
+        for kernel in plan.kernels
+        if kernel.anchor and kernel.anchor.op == "take" and kernel.type.kind == Kind.ROWS
+        if list(kernel.stores) == kernel.values == [kernel.anchor] and kernel.type.width < lanes
+    }
+    for kernel in plan.kernels:
+        by_number = kernel.anchor is not None and kernel.anchor.op in ("product", "outer", "take")
+        chosen.difference_update(kernel.reads[by_number:])
+        chosen.difference_update(x for x in kernel.stores if x is not kernel.anchor)
+    return chosen
+
+
 class Buffer:
     def __init__(
-        self, type: Type, target: Target, dtype: np.dtype[Any], batch: int = 1, steps: int = 1
+        self,
+        type: Type,
+        target: Target,
+        dtype: np.dtype[Any],
+        batch: int = 1,
+        steps: int = 1,
+        padded: bool = True,
     ) -> None:
         self.type = type
         self.lanes = lanes = target.vector_bytes // dtype.itemsize
-        shape = storage_shape(type, target, dtype, batch, steps)
+        shape = storage_shape(type, target, dtype, batch, steps, padded)
         _, self.panels, _, _, self.columns = shape
-        self.vectors = self.columns // lanes
+        self.vectors = math.ceil(self.columns / lanes)
         # A transpose reads whole blocks, so up to a panel's width of rows past the last.
         slack = (
             WIDEST_PANEL * self.columns

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk
+from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import Buffer, View
 from deepity.program.tables import ABSENT, Table
@@ -48,16 +48,13 @@ def take(
     columns = grid.row_bytes // e.itemsize
     with each_chunk(e, context, grid) as chunk:
         size, left = chunk.rows * grid.row_bytes, chunk.panel * columns
-        clear(e, chunk.tile, size)
         samples = x.at(context.step, row=chunk.row)
         with e.loop(0, columns.at_most(width - left)) as column, e.loop(0, reads) as read:
             offset = e.load_word(offsets, (chunk.position * width + left + column) * reads + read)
-            destination, source = (
-                chunk.tile + column * e.itemsize,
-                e.variable(samples + offset),
-            )
-            with e.when(offset >= 0), e.loop(0, size, grid.row_bytes) as row:
-                e.store(
-                    e.load_scalar(source.value) + e.load_scalar(destination, row), destination, row
-                )
+            destination = chunk.tile + column * e.itemsize
+            source = e.variable(samples + offset.at_least(0))
+            with e.when((offset >= 0) | read.equals(0)), e.loop(0, size, grid.row_bytes) as row:
+                so_far = (read > 0).select(e.load_scalar(destination, row), 0)
+                term = (offset >= 0).select(e.load_scalar(source.value), 0)
+                e.store(so_far + term, destination, row)
                 source.value += x.row

@@ -14,7 +14,7 @@ from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.intake import Intake
 from deepity.backends.cpu.jit import Closure, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
-from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape
+from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
 from deepity.backends.cpu.phases import Arranger
 from deepity.backends.cpu.threads import POOL
 from deepity.memory import require_memory
@@ -51,7 +51,8 @@ class CPURunner:
         self.scratch = aligned_zeros(SCRATCH_BYTES, np.dtype(np.uint8))
         self.context = _Context(parts=1, scratch=self.scratch.ctypes.data)
         self.context_address = ctypes.addressof(self.context)
-        self.storage = shared_storage(plan)
+        self.unpadded = unpadded(plan, self.target.vector_bytes // self.dtype.itemsize)
+        self.storage = shared_storage(plan, apart=self.unpadded)
         self.has_frames = any(node.type.kind == Kind.FRAMES for node in self.storage)
         self.buffers: dict[Node, Buffer] = {}
         for node in plan.buffers:
@@ -129,18 +130,17 @@ class CPURunner:
         self.context.count, self.context.steps = self.sizes = batch, steps
 
     def _allocate(self, rows: int, steps: int) -> None:
-        batched = set(self.storage.values())
-        size = sum(
-            math.prod(storage_shape(node.type, self.target, self.dtype, rows, steps))
-            for node in batched
-        )
+        batched = {
+            node: (node.type, self.target, self.dtype, rows, steps, node not in self.unpadded)
+            for node in self.storage.values()
+        }
+        size = sum(math.prod(storage_shape(*form)) for form in batched.values())
         recording = f", recorded over {steps:,} steps," if self.has_frames else ""
         what = f"A batch of {rows:,} rows{recording}"
         require_memory(what, size * self.dtype.itemsize, "Ask for fewer at a time.")
         self.most_rows = self.most_steps = 0
         self.arrangements: dict[bool, Closure] = {}
-        for node in batched:
-            self.buffers[node] = Buffer(node.type, self.target, self.dtype, rows, steps)
+        self.buffers |= {node: Buffer(*form) for node, form in batched.items()}
         self.buffers |= {node: self.buffers[owner] for node, owner in self.storage.items()}
         self.intakes = {
             name: Intake(self.buffers[node])

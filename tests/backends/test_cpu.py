@@ -130,3 +130,26 @@ def test_nothing_is_computed_where_the_errors_have_died_out(schedule):
     assert np.isfinite(net.settle(clamp, 20).energy).all()
     with pytest.raises(dp.DivergenceError):
         net.settle(clamp, 3000)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"rule": "backprop"}, {"feedback": "direct"}, {"use_ipc": True}], ids=str
+)
+def test_few_rows_read_large_weights_untransposed(options, monkeypatch):
+    monkeypatch.setattr("deepity.backends.cpu.dots.LEAST_WEIGHTS", 1)
+    layers = [dp.Convolution(5, 2, 2), dp.Convolution(70, 2, 1), dp.TanH(), dp.Flatten()]
+    layers += [dp.Linear(420, 101), dp.TanH(), dp.Linear(101, 67), dp.TanH(), dp.Linear(67, 20)]
+    fused, plain = (
+        dp.PCN(layers, input_shape=(1, 5, 3), dtype="float64", fuse=fuse).configure(
+            seed=0, **options
+        )
+        for fuse in (True, False)
+    )
+    for rows in (1, 3, 12, 8):
+        x, y = X[:rows, :15], X[:rows]
+        assert_close(fused.train_step(x, y, 6), plain.train_step(x, y, 6), 1e-9)
+        for asked in (slice(2), slice(None)):
+            clamp = {"input": X[asked, :15], "output": X[asked]}
+            assert_close(fused.settle(clamp, 6).states, plain.settle(clamp, 6).states, 1e-7)
+    (step,) = (x for key, x in fused._runners.items() if key == ("input", "output"))
+    assert len(step.avoidable) == (3 if options in ({}, {"rule": "backprop"}) else 0)

@@ -59,7 +59,9 @@ def test_extreme_values(scale, device):
 @pytest.mark.skipif(not HOST.is_x86 or HOST.vector_bytes < 32, reason="needs a processor with AVX2")
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("seed", range(4))
-def test_other_vector_widths(seed, target):
+def test_other_vector_widths(seed, target, monkeypatch):
+    monkeypatch.setattr("deepity.backends.cpu.dots.LEAST_WEIGHTS", 1)
+    monkeypatch.setattr("deepity.backends.cpu.dots.LEAST_LENGTH", 16)
     backend = CPUBackend(target=TARGETS[target])
     assert_agree(seed, (1, 23)[seed // 2], backend, ("float32", "float64")[seed % 2])
 

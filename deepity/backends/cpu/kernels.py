@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from deepity.backends.cpu import bfloat16, elementwise, moves, products, reductions
+from deepity.backends.cpu import bfloat16, dots, elementwise, moves, products, reductions
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, Grid
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer
@@ -23,13 +23,18 @@ SLOW_OPS = TRANSCENDENTAL | {"divide", "sqrt", "hash"}
 
 
 class KernelBinder:
-    def __init__(self, linker: Linker, plan: Plan, buffers: Mapping[Node, Buffer]) -> None:
+    """The `avoided` transposes are never made: their products read the original."""
+
+    def __init__(
+        self, linker: Linker, plan: Plan, buffers: Mapping[Node, Buffer], avoided: frozenset[Node]
+    ) -> None:
         self.linker = linker
         self.plan = plan
         self.buffers = buffers
+        self.avoided = avoided
 
     def buffer(self, value: Node) -> Buffer:
-        return self.buffers[self.plan.home(value)]
+        return self.buffers[value.args[0] if value in self.avoided else self.plan.home(value)]
 
     def command(self, kernel: Kernel) -> Closure:
         closure, anchor = self.linker.closure, kernel.anchor
@@ -40,6 +45,9 @@ class KernelBinder:
         framed = int(anchor.args[0].type.kind == Kind.FRAMES)
         how = anchor.op.partition("_")[0]
         match anchor.op:
+            case "product" if anchor.args[1] in self.avoided:
+                segments = dots.dot_segments(anchor, x, y)
+                return closure(dots.dots, self._grid(kernel), x.view(), y.view(), segments)
             case "product":
                 result = self._result(kernel)
                 segments = products.product_segments(x, y, anchor.attr)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -19,6 +19,10 @@ from deepity.program.node import Kind, Node
 from deepity.program.plan import Block, Plan
 
 BLOCK_ROWS = 144
+# A thread that takes its own samples reads all the weights. These many repay that, for weights
+# that stay in its cache and for those that do not.
+ROWS_FOR_CACHED, ROWS_FOR_STREAMED = 4, 16
+CACHE_BYTES = 2**20
 
 
 class Split(Enum):
@@ -70,7 +74,8 @@ class Arranger:
         work: list[_Work] = []
         prepared = _of_variables_alone(self.binder.plan)
         for block in self.binder.plan.blocks:
-            kernels = [self._kernel(x, x in prepared) for x in block.kernels]
+            needed = (x for x in block.kernels if x.anchor not in self.binder.avoided)
+            kernels = [self._kernel(x, x in prepared) for x in needed]
             work += kernels if block.loop is None else [self._loop(block, kernels)]
         for intake in intakes:
             first_use = next((i for i, x in enumerate(work) if intake.buffer in x.reads), 0)
@@ -122,6 +127,20 @@ class Arranger:
         if not self.threaded or work.split is Split.WITHIN:
             return command
         return self.closure(fork, command, work.cost, LOCKS)
+
+
+def least_split_rows(plan: Plan, buffers: Mapping[Node, Buffer], threads: int) -> int:
+    """The batch from which threads divide the samples, and not each product's columns."""
+    divisible: set[Buffer] = set()
+    whole: set[Buffer] = set()
+    for kernel in plan.kernels:
+        if kernel.anchor and kernel.anchor.op == "product":
+            weights = buffers[plan.home(kernel.anchor.args[1])]
+            has_enough = weights.panels * kernel.type.positions >= threads
+            (divisible if has_enough else whole).add(weights)
+    spared, left = (sum(x.array.nbytes for x in each) for each in (divisible, whole))
+    rows = ROWS_FOR_STREAMED if spared > max(CACHE_BYTES, left) else ROWS_FOR_CACHED
+    return rows * threads if threads > 1 else 0
 
 
 def _phase_to_join(phases: list[_Work], work: _Work) -> _Work | None:

@@ -32,7 +32,7 @@ def product_segments(x: Buffer, weights: Buffer, window: Window) -> Segments:
     positions, taps, sources = window.links
     columns = np.arange(0, x.type.width, x.columns)
     view = x.view()
-    return _segments(
+    return segments_of(
         np.bincount(positions, minlength=window.outputs) * x.panels,
         sources[:, None] * view.position + np.arange(x.panels) * view.panel,
         (taps[:, None] * x.type.width + columns) * weights.array.strides[-2],
@@ -44,7 +44,7 @@ def outer_segments(x: Buffer, y: Buffer, window: Window) -> Segments:
     """For each tap, one segment of samples for each pair of positions that it joins."""
     positions, taps, sources = window.links
     order = np.argsort(taps, kind="stable")
-    return _segments(
+    return segments_of(
         np.bincount(taps, minlength=window.taps),
         sources[order] * x.view().position,
         positions[order] * y.view().position,
@@ -52,7 +52,7 @@ def outer_segments(x: Buffer, y: Buffer, window: Window) -> Segments:
     )
 
 
-def _segments(counts: NDArray[Any], *columns: NDArray[Any]) -> Segments:
+def segments_of(counts: NDArray[Any], *columns: NDArray[Any]) -> Segments:
     starts = np.zeros(len(counts) + 1, np.int64)
     counts.cumsum(out=starts[1:])
     # A spare segment at the end is there to be read by a last position that has none.

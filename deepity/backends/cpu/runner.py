@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from deepity.backends.cpu import dots
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.intake import Intake
 from deepity.backends.cpu.jit import Closure, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
-from deepity.backends.cpu.phases import Arranger
+from deepity.backends.cpu.phases import Arranger, least_split_rows
 from deepity.backends.cpu.threads import POOL
 from deepity.memory import require_memory
 from deepity.program.lifetimes import shared_storage
@@ -24,8 +25,6 @@ from deepity.program.plan import Plan
 
 if TYPE_CHECKING:
     from deepity.backends.cpu.workspace import CPUWorkspace
-
-ROWS_PER_THREAD = 4  # with fewer, threads share each product's weights instead of the batch
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -52,6 +51,7 @@ class CPURunner:
         self.context = _Context(parts=1, scratch=self.scratch.ctypes.data)
         self.context_address = ctypes.addressof(self.context)
         self.unpadded = unpadded(plan, self.target.vector_bytes // self.dtype.itemsize)
+        self.avoidable = dots.avoidable_transposes(plan)
         self.storage = shared_storage(plan, apart=self.unpadded)
         self.has_frames = any(node.type.kind == Kind.FRAMES for node in self.storage)
         self.buffers: dict[Node, Buffer] = {}
@@ -122,10 +122,13 @@ class CPURunner:
             for name, x in arrays(self.plan.program.arguments)
         ]
         self.readers = [(name, x.read) for name, x in arrays(self.plan.program.results)]
-        split_rows = batch >= ROWS_PER_THREAD * self.threads or self.threads == 1
-        if split_rows not in self.arrangements:
-            self.arrangements[split_rows] = self._arranged(split_rows)
-        self.program = self.arrangements[split_rows]
+        split_rows = batch >= self.least_split_rows
+        form = split_rows, self.avoidable if batch <= dots.MOST_ROWS else frozenset()
+        if form not in self.arrangements:
+            self.arrangements[form] = self._arranged(*form)
+        if self.avoidable:
+            self.prepared_at = -1  # the last call may not have made the transposes
+        self.program = self.arrangements[form]
         self.entry = _Entry(self.program.function)
         self.context.count, self.context.steps = self.sizes = batch, steps
 
@@ -139,7 +142,7 @@ class CPURunner:
         what = f"A batch of {rows:,} rows{recording}"
         require_memory(what, size * self.dtype.itemsize, "Ask for fewer at a time.")
         self.most_rows = self.most_steps = 0
-        self.arrangements: dict[bool, Closure] = {}
+        self.arrangements: dict[Hashable, Closure] = {}
         self.buffers |= {node: Buffer(*form) for node, form in batched.items()}
         self.buffers |= {node: self.buffers[owner] for node, owner in self.storage.items()}
         self.intakes = {
@@ -147,11 +150,12 @@ class CPURunner:
             for name, node in self.plan.program.arguments.items()
             if node.type.kind == Kind.ROWS
         }
+        self.least_split_rows = least_split_rows(self.plan, self.buffers, self.threads)
         self.most_rows, self.most_steps = rows, steps
 
-    def _arranged(self, split_rows: bool) -> Closure:
+    def _arranged(self, split_rows: bool, avoided: frozenset[Node]) -> Closure:
         linker = Linker(self.jit)
-        binder = KernelBinder(linker, self.plan, self.buffers)
+        binder = KernelBinder(linker, self.plan, self.buffers, avoided)
         program = Arranger(binder, split_rows, self.threads > 1).program(self.intakes.values())
         linker.link()
         return program

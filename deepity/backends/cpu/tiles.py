@@ -99,7 +99,10 @@ def _lanes_for(e: Emitter, rows: Sequence[Int], vectors: int, terms: int) -> lis
 
 
 def _finished(e: Emitter, sums: list[Real], terms: int) -> list[Real]:
-    if terms == 1:
-        return sums
-    even, odd = (e.shuffle(sums[0], sums[1], range(k, 2 * e.lanes, 2)) for k in (0, 1))
-    return [even + odd]
+    return sums if terms == 1 else [neighbours_added(e, *sums)]
+
+
+def neighbours_added(e: Emitter, a: Real, b: Real) -> Real:
+    """a[0] + a[1], a[2] + a[3] and so on, and then the same for b."""
+    even, odd = (e.shuffle(a, b, range(k, 2 * e.lanes, 2)) for k in (0, 1))
+    return even + odd

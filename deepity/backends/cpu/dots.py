@@ -1,0 +1,87 @@
+"""Products with a matrix's transpose, taken as dot products with its own rows.
+
+For a few samples and large weights, a second copy of the weights only crowds the cache.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from deepity.backends.cpu.chunks import Context, Grid, each_chunk
+from deepity.backends.cpu.emitter import Emitter, Int
+from deepity.backends.cpu.layout import Buffer, View
+from deepity.backends.cpu.products import Segments, segments_of
+from deepity.backends.cpu.tiles import SEGMENT_BYTES, neighbours_added
+from deepity.program.node import Node
+from deepity.program.plan import Plan
+
+MOST_ROWS = 8
+LEAST_WEIGHTS = 2**18  # with fewer, both copies stay in the second-level cache
+LEAST_LENGTH = 64  # of a dot product, which must repay adding up its lanes
+
+
+def avoidable_transposes(plan: Plan) -> frozenset[Node]:
+    """Those of large variables that only products read, and before the variable changes."""
+    sources: dict[Node, Node] = {}
+    written: set[Node] = set()
+    for kernel in plan.kernels:
+        anchor = kernel.anchor
+        taps = anchor.attr.taps if anchor and anchor.op == "product" else None
+        for index, x in enumerate(kernel.reads):
+            if x in sources and (index != 1 or x.attr != taps or sources[x] in written):
+                del sources[x]
+        written.update(kernel.stores)
+        if anchor and anchor.op == "transpose" and list(kernel.stores) == kernel.values == [anchor]:
+            (source,) = anchor.args
+            is_large = math.prod(source.type[1:]) >= LEAST_WEIGHTS
+            if source.op == "variable" and is_large and source.type.width >= LEAST_LENGTH:
+                sources[anchor] = source
+    return frozenset(sources)
+
+
+def dot_segments(product: Node, x: Buffer, weights: Buffer) -> Segments:
+    """For each output position, one segment for each tap and panel of its input."""
+    window, ours, theirs = product.attr, x.view(), weights.view()
+    positions, taps, sources = window.links
+    panels = np.arange(x.panels)
+    return segments_of(
+        np.bincount(positions, minlength=window.outputs) * x.panels,
+        sources[:, None] * ours.position + panels * ours.panel,
+        taps[:, None] * product.type.width * theirs.position + panels * theirs.panel,
+        np.minimum(x.columns, x.type.width - panels * x.columns),
+    )
+
+
+def dots(e: Emitter, call: Int, /, grid: Grid, x: View, weights: View, segments: Segments) -> None:
+    """Two samples at a time meet half a vector's worth of the weights' rows."""
+    context, half, lane = Context.load(e, call), e.lanes // 2, e.vector(range(e.lanes))
+    columns = grid.row_bytes // e.itemsize
+    with (
+        each_chunk(e, context, grid) as chunk,
+        e.loop(0, columns, half) as column,
+        e.loop(0, chunk.rows, 2) as top,
+    ):
+        pair = top, (top + 1).at_most(chunk.rows - 1)
+        a = [x.at(context.step, row=chunk.row + row) for row in pair]
+        b = weights.at(position=chunk.panel * columns + column)
+        sums = [[e.variable(e.vector(0)) for _ in range(half)] for _ in pair]
+        with e.loop(*(e.load_word(segments.starts, chunk.position + end) for end in (0, 1))) as i:
+            segment = segments.table + i * SEGMENT_BYTES
+            a_start, b_start, length = (e.load_word(segment, field) for field in range(3))
+            with e.loop(0, length, e.lanes) as k:
+                present, along = lane < e.splat(length - k), k * e.itemsize
+                inputs = [present.select(e.load(row + a_start + along), 0) for row in a]
+                for index in range(half):
+                    weight = e.load(b + b_start + along, index * weights.position)
+                    for totals, value in zip(sums, inputs, strict=True):
+                        total = totals[index]
+                        total.value = e.fma(value, present.select(weight, 0), total.value)
+        folded = [total.value for totals in sums for total in totals]
+        while len(folded) > 1:
+            twos = zip(folded[::2], folded[1::2], strict=True)
+            folded = [neighbours_added(e, *two) for two in twos]
+        for row, first in zip(pair, (0, half), strict=True):
+            finished = e.shuffle(folded[0], folded[0], range(first, first + half))
+            e.store(finished, chunk.tile, row * grid.row_bytes + column * e.itemsize)

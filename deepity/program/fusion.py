@@ -23,6 +23,10 @@ class Kernel:
     first_step: int = 0  # a loop skips the kernel until it has run this many steps
     spare_steps: int = 0  # and may skip it in this many last steps, when nothing more can use it
 
+    def is_due(self, done: int, steps: int) -> bool:
+        """Whether it must run once `done` of a call's `steps` have."""
+        return done >= self.first_step and self.spare_steps <= max(0, steps - 1 - done)
+
     @property
     def values(self) -> list[Node]:
         return [self.anchor, *self.nodes] if self.anchor else self.nodes

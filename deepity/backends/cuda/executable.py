@@ -71,7 +71,6 @@ class _Launch:
     table: int
     entries: int
     shared_bytes: int
-    first_step: int
     products: list[_Product]
 
 
@@ -128,10 +127,11 @@ class Executable:
             if launch.form.repeats:
                 repeats, flags = sizes.steps, self._running(block)
                 running = 0 if flags is None else self.device.address(flags)
-        if done + repeats <= launch.first_step:
+        kernels = (job.kernel for job in launch.form.jobs)
+        if repeats == 1 and not any(kernel.is_due(done, sizes.steps) for kernel in kernels):
             return
         for product in launch.products:
-            if done >= product.job.kernel.first_step:
+            if product.job.kernel.is_due(done, sizes.steps):
                 self._multiply(product, sizes, sizes.steps - 1 - done if reverse else done)
         settings = _LAUNCH.pack(
             launch.table, running, launch.entries, *sizes, repeats, done, reverse
@@ -190,7 +190,7 @@ class Executable:
         products: list[_Product] = []
         for job, text, blocks in zip(form.jobs, texts, map(len, cycles), strict=True):
             entries.append(np.arange(blocks) << 32 | count + len(words))
-            words += [routines.index(text), job.kernel.first_step]
+            words += [routines.index(text), job.kernel.first_step, job.kernel.spare_steps]
             words += self._anchor_words(job, blocks, products)
             words += [self.address(self.plan.home(x)) for x in job.kernel.operands]
             words += map(self.address, job.kernel.stores)
@@ -202,7 +202,6 @@ class Executable:
             self._keep(self.device.upload(np.concatenate([ordered, words]))),
             count,
             max(job.routine.shared_bytes for job in form.jobs),
-            min(job.kernel.first_step for job in form.jobs),
             products,
         )
 

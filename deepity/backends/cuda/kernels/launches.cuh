@@ -20,7 +20,7 @@ template <class Routines>
 DEVICE void wave(Launch launch) {
   const Word entry = launch.entry(blockIdx.x);
   const Job job = launch.job(entry, launch.done);
-  const int routine = launch.done < job[Job::FIRST_STEP] ? -1 : job[Job::ROUTINE];
+  const int routine = job.is_due(launch.done) ? job[Job::ROUTINE] : -1;
   await_earlier_kernels();
   Routines::run(routine, job, entry >> 32);
 }
@@ -32,7 +32,7 @@ DEVICE void journey(Launch launch) {
   for (Index done = launch.done; done < launch.done + launch.repeats; ++done) {
     for (Index index = 0; index < launch.entries; ++index) {
       const Job job = launch.job(launch.entry(index), done);
-      if (done >= job[Job::FIRST_STEP]) Routines::run(job[Job::ROUTINE], job, blockIdx.x);
+      if (job.is_due(done)) Routines::run(job[Job::ROUTINE], job, blockIdx.x);
     }
     if (launch.running &&
         !__syncthreads_or(global_memory<Pack>(launch.running)[blockIdx.x][0] != 0))

@@ -8,6 +8,7 @@ from benchmarks.cases import CASES, Case
 from benchmarks.environments import MIXED, OURS, ROOT
 from benchmarks.race import Timing
 from deepity.backends.cpu import Target
+from deepity.backends.cpu.front import FIRST_WATCHED
 from deepity.backends.cpu.threads import default_threads
 
 
@@ -74,7 +75,9 @@ def publish(page, rows, drawn):
 
 def _costs(row, peak):
     ours, peer = row.timings[OURS.label], row.timings[row.fastest_peer]
-    share = f"{row.case.flops() / ours.seconds / peak:.0%}" if row.case.rule == "pc" else ""
+    # In a deep network the errors die out on the way, so its products cannot be counted ahead.
+    is_counted = row.case.rule == "pc" and len(row.case.links) <= FIRST_WATCHED + 1
+    share = f"{row.case.flops() / ours.seconds / peak:.0%}" if is_counted else ""
     ours, peer = ([f"{x.first:.2f}", f"{x.memory / 1e6:.0f}"] for x in (ours, peer))
     return [row.case.name, share, *ours, row.fastest_peer, *peer]
 

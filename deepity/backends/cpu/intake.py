@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,15 +23,14 @@ class Intake:
         self._source = np.zeros(1, np.int64)
         self._cell = self._source.data
 
-    def writer(self, plain: Plain) -> Callable[[NDArray[Any]], None]:
-        """Its caller keeps the values alive until the program has run."""
-        self._cell[0] = 0
-        is_large = math.prod(plain.shape) * plain.dtype.itemsize >= LEAST_NATIVE_BYTES
-        return partial(self._point_at, plain) if is_large else plain.write
-
-    def _point_at(self, plain: Plain, values: NDArray[Any]) -> None:
-        is_usable = values.dtype == plain.dtype and values.flags.c_contiguous
-        if is_usable and values.shape == plain.shape:
+    def write(self, plain: Plain, values: NDArray[Any]) -> None:
+        """The caller keeps `values` alive until the program has run."""
+        if (
+            values.nbytes >= LEAST_NATIVE_BYTES
+            and values.shape == plain.shape
+            and values.dtype == plain.dtype
+            and values.flags.c_contiguous
+        ):
             self._cell[0] = values.ctypes.data
         else:
             self._cell[0] = 0

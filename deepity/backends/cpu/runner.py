@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -26,11 +27,23 @@ from deepity.program.plan import Plan
 if TYPE_CHECKING:
     from deepity.backends.cpu.workspace import CPUWorkspace
 
+MOST_SIZES = 8  # of call, kept ready for one program
+
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Context(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in Context._fields)
+
+
+class _Call(NamedTuple):
+    """What calls of one size have in common."""
+
+    context: _Context
+    program: Closure
+    run: Callable[[], None]
+    writers: Sequence[tuple[str, Callable[[Any], None]]]
+    readers: Sequence[tuple[str, Callable[[], Any]]]
 
 
 @dataclass
@@ -48,8 +61,6 @@ class CPURunner:
         self.dtype, self.target, self.threads = workspace.dtype, workspace.target, workspace.threads
         self.jit = jit_for(self.target, self.dtype.itemsize)
         self.scratch = aligned_zeros(SCRATCH_BYTES, np.dtype(np.uint8))
-        self.context = _Context(parts=1, scratch=self.scratch.ctypes.data)
-        self.context_address = ctypes.addressof(self.context)
         self.unpadded = unpadded(plan, self.target.vector_bytes // self.dtype.itemsize)
         self.avoidable = dots.avoidable_transposes(plan)
         self.storage = shared_storage(plan, apart=self.unpadded)
@@ -65,39 +76,40 @@ class CPURunner:
         self.numbers_in = self._numbers(plan.program.arguments)
         self.numbers_out = self._numbers(plan.program.results)
         self.most_rows = self.most_steps = 0
-        self.sizes: tuple[int, int] | None = None
-        self.writes, self.prepared_at = workspace.writes, -1
+        self.calls: dict[tuple[int, int], _Call] = {}
+        self.writes = workspace.writes
+        self.prepared: object = None  # for which weights, and by what, transposes were last made
         self.updates = any(x.op == "variable" for x in plan.program.stages[-1].assignments)
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        if (arguments["batch"], arguments["steps"]) != self.sizes:
-            self._resize(arguments["batch"], arguments["steps"])
+        sizes = arguments["batch"], arguments["steps"]
+        context, program, run, writers, readers = self.calls.get(sizes) or self._call_for(*sizes)
         for name, cell in self.numbers_in:
             cell[0] = arguments[name]
-        for name, write in self.writers:
+        for name, write in writers:
             write(arguments[name])
 
-        context, lock, writes = self.context, POOL.in_use, self.writes.count
+        lock, preparing = POOL.in_use, (self.writes.count, program)
         context.backwards ^= 1
-        context.weights_changed = self.prepared_at != writes
+        context.weights_changed = self.prepared != preparing
         self.writes.count += self.updates
         if self.threads > 1 and lock.acquire(blocking=False):
             try:
                 if POOL.size < self.threads:
                     POOL.hire(self.jit, self.threads)
                 context.mailboxes, context.threads = POOL.mailboxes, self.threads
-                self.entry(self.program.address, self.context_address)
+                run()
             finally:
                 lock.release()
         else:
             context.threads = 1
-            self.entry(self.program.address, self.context_address)
-        self.prepared_at = writes
+            run()
+        self.prepared = preparing
 
         results = {}
         for name, cell in self.numbers_out:
             results[name] = cell[0]
-        for name, read in self.readers:
+        for name, read in readers:
             results[name] = read()
         return results
 
@@ -105,32 +117,28 @@ class CPURunner:
         scalars = {name: self.buffers[x] for name, x in nodes.items() if x.type == SCALAR}
         return [(name, x.array.reshape(-1).data) for name, x in scalars.items()]
 
-    def _resize(self, batch: int, steps: int) -> None:
-        """Get ready for calls of this size."""
+    def _call_for(self, batch: int, steps: int) -> _Call:
         if batch < 1 or steps < 0:
             raise ValueError(f"A program cannot run {steps} steps on {batch} rows.")
-        self.sizes = None  # so that a failure below is not mistaken for readiness
         if batch > self.most_rows or (self.has_frames and steps > self.most_steps):
             self._allocate(max(batch, self.most_rows), max(steps, self.most_steps, 1))
+        if len(self.calls) == MOST_SIZES:
+            del self.calls[next(iter(self.calls))]
 
         def arrays(nodes: Mapping[str, Node]) -> list[tuple[str, Plain]]:
             buffers = {name: self.buffers[x] for name, x in nodes.items() if x.type != SCALAR}
             return [(name, Plain(x, batch, steps)) for name, x in buffers.items()]
 
-        self.writers: list[tuple[str, Callable[[Any], None]]] = [
-            (name, self.intakes[name].writer(x) if name in self.intakes else x.write)
+        writers = [
+            (name, partial(self.intakes[name].write, x) if name in self.intakes else x.write)
             for name, x in arrays(self.plan.program.arguments)
         ]
-        self.readers = [(name, x.read) for name, x in arrays(self.plan.program.results)]
-        split_rows = batch >= self.least_split_rows
-        form = split_rows, self.avoidable if batch <= dots.MOST_ROWS else frozenset()
-        if form not in self.arrangements:
-            self.arrangements[form] = self._arranged(*form)
-        if self.avoidable:
-            self.prepared_at = -1  # the last call may not have made the transposes
-        self.program = self.arrangements[form]
-        self.entry = _Entry(self.program.function)
-        self.context.count, self.context.steps = self.sizes = batch, steps
+        readers = [(name, x.read) for name, x in arrays(self.plan.program.results)]
+        program = self._arranged(batch)
+        context = _Context(count=batch, steps=steps, parts=1, scratch=self.scratch.ctypes.data)
+        run = partial(_Entry(program.function), program.address, ctypes.addressof(context))
+        call = self.calls[batch, steps] = _Call(context, program, run, writers, readers)
+        return call
 
     def _allocate(self, rows: int, steps: int) -> None:
         batched = {
@@ -141,7 +149,8 @@ class CPURunner:
         recording = f", recorded over {steps:,} steps," if self.has_frames else ""
         what = f"A batch of {rows:,} rows{recording}"
         require_memory(what, size * self.dtype.itemsize, "Ask for fewer at a time.")
-        self.most_rows = self.most_steps = 0
+        self.most_rows = self.most_steps = 0  # so that a failure below is not mistaken for room
+        self.calls, self.prepared = {}, None
         self.arrangements: dict[Hashable, Closure] = {}
         self.buffers |= {node: Buffer(*form) for node, form in batched.items()}
         self.buffers |= {node: self.buffers[owner] for node, owner in self.storage.items()}
@@ -153,9 +162,13 @@ class CPURunner:
         self.least_split_rows = least_split_rows(self.plan, self.buffers, self.threads)
         self.most_rows, self.most_steps = rows, steps
 
-    def _arranged(self, split_rows: bool, avoided: frozenset[Node]) -> Closure:
-        linker = Linker(self.jit)
-        binder = KernelBinder(linker, self.plan, self.buffers, avoided)
-        program = Arranger(binder, split_rows, self.threads > 1).program(self.intakes.values())
-        linker.link()
-        return program
+    def _arranged(self, batch: int) -> Closure:
+        split_rows = batch >= self.least_split_rows
+        avoided = self.avoidable if batch <= dots.MOST_ROWS else frozenset()
+        if (split_rows, avoided) not in self.arrangements:
+            linker = Linker(self.jit)
+            binder = KernelBinder(linker, self.plan, self.buffers, avoided)
+            program = Arranger(binder, split_rows, self.threads > 1).program(self.intakes.values())
+            linker.link()
+            self.arrangements[split_rows, avoided] = program
+        return self.arrangements[split_rows, avoided]

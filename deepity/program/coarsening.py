@@ -16,7 +16,8 @@ from deepity.program.primitives import elementwise, rebuild, structured, substit
 if TYPE_CHECKING:
     from deepity.program.loops import Loop
 
-LEAST_COARSE_WIDTH = 32  # below this, converting costs more than it saves
+# Below either of these, converting costs more than it saves.
+LEAST_COARSE_WIDTH, LEAST_COARSE_WEIGHTS = 32, 2048
 
 
 def coarsen(loop: Loop) -> None:
@@ -31,7 +32,8 @@ def coarsen(loop: Loop) -> None:
         new[node] = rebuild(node, args)
         if node.op != "product" or args[1].loop:
             continue
-        if min(node.args[0].type.width, node.type.width) >= LEAST_COARSE_WIDTH:
+        is_wide = min(node.args[0].type.width, node.type.width) >= LEAST_COARSE_WIDTH
+        if is_wide and args[1].type.positions * node.type.width >= LEAST_COARSE_WEIGHTS:
             resting = at_rest[node.args[0]]
             if not resting.loop:
                 change = elementwise("subtract", args[0], resting)

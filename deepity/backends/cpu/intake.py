@@ -12,11 +12,13 @@ from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer, Plain, View
 
-LEAST_NATIVE_BYTES = 32 * 1024  # NumPy copies less than this in the time it takes to ask
+# NumPy's C interface puts the address of an array's data straight after its object header. Asking
+# for it from Python takes longer than a small copy.
+_DATA_FIELD = object.__basicsize__
 
 
 class Intake:
-    """A large plain array is copied by the threads themselves, each block just before its use."""
+    """A plain array is copied by the threads themselves, each block just before its use."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
@@ -26,12 +28,12 @@ class Intake:
     def write(self, plain: Plain, values: NDArray[Any]) -> None:
         """The caller keeps `values` alive until the program has run."""
         if (
-            values.nbytes >= LEAST_NATIVE_BYTES
+            type(values) is np.ndarray
             and values.shape == plain.shape
             and values.dtype == plain.dtype
             and values.flags.c_contiguous
         ):
-            self._cell[0] = values.ctypes.data
+            self._cell[0] = id(values)
         else:
             self._cell[0] = 0
             plain.write(values)
@@ -42,11 +44,12 @@ class Intake:
 
 
 def copy_rows(e: Emitter, call: Int, /, cell: Int, rows: View, width: Int) -> None:
-    context, source, size = Context.load(e, call), e.load_word(cell), width * e.itemsize
+    context, array, size = Context.load(e, call), e.load_word(cell), width * e.itemsize
     start, stop = (
         context.first + context.count * (context.part + end) // context.parts for end in (0, 1)
     )
-    with e.when(source.differs(0)), e.loop(start, stop) as row:
+    with e.when(array.differs(0)), e.loop(start, stop) as row:
+        source = e.load_word(array + _DATA_FIELD)
         panel = e.variable(rows.at(row=row))
         with e.loop(0, size, rows.row) as first:
             theirs, length = source + row * size + first, (size - first).at_most(rows.row)

@@ -53,7 +53,7 @@ class KernelBinder:
                 segments = products.product_segments(x, y, anchor.attr)
                 segment_bytes = min(x.columns, x.type.width) * result.array.strides[-2]
                 depth = max(1, WEIGHT_BLOCK_BYTES // segment_bytes)
-                tile_rows = self.linker.jit.target.tile_rows(result.vectors * self._terms(kernel))
+                tile_rows = self._heights(kernel)[0]
                 grid = self._grid(kernel, chunk_rows=MAX_CHUNK_ROWS // tile_rows * tile_rows)
                 return closure(
                     products.product,
@@ -124,11 +124,25 @@ class KernelBinder:
 
     def _tiles(self, kernel: Kernel) -> Closure:
         x = kernel.reads[0]
-        packed, framed = x.op == "pack", x.type.kind == Kind.FRAMES
-        vectors, terms = self._result(kernel).vectors, self._terms(kernel)
         return self.linker.closure(
-            tiles, vectors=vectors, terms=terms, packed=packed, fetch_both=framed
+            tiles,
+            vectors=self._result(kernel).vectors,
+            heights=self._heights(kernel),
+            terms=self._terms(kernel),
+            packed=x.op == "pack",
+            fetch_both=x.type.kind == Kind.FRAMES,
         )
+
+    def _heights(self, kernel: Kernel) -> tuple[int, ...]:
+        """Most products share a routine that suits any number of rows. A narrow gradient gets
+        just the tiles that it needs: short ones wait on latency, so two take twice as long."""
+        x, vectors = self.buffer(kernel.reads[0]), self._result(kernel).vectors
+        tallest = self.linker.jit.target.tile_rows(vectors * self._terms(kernel))
+        if kernel.type.kind == Kind.ROWS or (vectors > 1 and x.type.width >= tallest):
+            return tallest, *(height for height in (4, 2, 1) if height < tallest)
+        chunks = min(x.columns, x.type.width), x.type.width % x.columns
+        needed = {min(chunks[0], tallest), *(rows % tallest for rows in chunks)}
+        return tuple(sorted(needed - {0}, reverse=True))
 
     def _terms(self, kernel: Kernel) -> int:
         """Only in a product over the batch are the terms of a sum neighbours in memory."""

@@ -29,11 +29,14 @@ def tiles(
     /,
     *,
     vectors: int,
+    heights: tuple[int, ...],
     terms: int,
     packed: bool,
     fetch_both: bool,
 ) -> None:
     """result[row] (+)= sum over the segments and k of a[row, k] b[k], for one panel of `b`.
+
+    The rows are covered by as many tiles as fit of each of `heights`, in turn.
 
     A panel of one vector would wait on a load for each multiply-add. With two `terms`, one load
     fetches neighbouring numbers of `a`, and alternate lanes sum the even and the odd k.
@@ -81,10 +84,7 @@ def tiles(
                 e.store(value, corner, row * row_bytes + index * e.vector_bytes)
 
     done = e.variable(e.word(0))
-    tallest = e.target.tile_rows(vectors * terms)
-    # Few sums wait on the multiplier's latency, so that two short tiles take twice as long as one.
-    shorter = (4, 3, 2, 1) if vectors <= 2 and terms == 1 else (4, 2, 1)
-    for height in [tallest, *(height for height in shorter if height < tallest)]:
+    for height in heights:
         with e.repeat_while(lambda: done.value + height <= rows):  # noqa: B023
             tile(done.value, height)
             done.value += height

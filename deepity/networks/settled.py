@@ -36,14 +36,14 @@ class Settled:
     energy_history: dict[TermKey, Array] = field(default_factory=dict)
 
 
-def settled_results(settling: Settling) -> Tensors:
+def settled_results(settling: Settling, stops_early: bool) -> Tensors:
     """What a program must give for `settled_from`."""
     landscape, states = settling.landscape, settling.states
     return {
         **observed(landscape, states),
         **{f"record/{name}": x for name, x in settling.records.items()},
         "total": landscape.energy(states),
-        "steps": settling.steps,
+        **({"steps": settling.steps} if stops_early else {}),
         "converged": settling.converged,
     }
 
@@ -53,9 +53,10 @@ def settled_from(
     returned: Callable[[Array], Array],
     wiring: Wiring,
     terms: Sequence[Term],
+    steps: int,
 ) -> Settled:
     """`returned` turns one of the program's results into an array for the user."""
-    steps = int(returned(results["steps"]).max())
+    steps = int(returned(results["steps"]).max()) if "steps" in results else steps
     states, errors, energies = {}, {}, {}
     for name in wiring.states:
         states[name] = shaped(returned(results["state/" + name]), wiring.nodes[name].shape)

@@ -15,7 +15,7 @@ def shared_storage(plan: Plan, apart: Iterable[Node] = ()) -> dict[Node, Node]:
     are `apart` never do.
     """
     births, deaths = _lifetimes(plan)
-    ends = {*plan.program.arguments.values(), *plan.program.results.values(), *apart}
+    ends = {*plan.program.arguments.values(), *plan.results.values(), *apart}
     storage = {node: node for node in plan.buffers if node.type.kind != Kind.SHARED}
     occupied_until: dict[Type, dict[Node, int]] = {}
     for node, birth in births.items():

@@ -58,8 +58,14 @@ class Plan:
     @property
     def buffers(self) -> list[Node]:
         used = [self.home(x) for kernel in self.kernels for x in (*kernel.reads, *kernel.stores)]
-        ends = [*self.program.arguments.values(), *self.program.results.values()]
-        return list(dict.fromkeys(used + ends))
+        return list(
+            dict.fromkeys([*used, *self.program.arguments.values(), *self.results.values()])
+        )
+
+    @property
+    def results(self) -> dict[str, Node]:
+        """The buffer that each is read from."""
+        return {name: self.home(node) for name, node in self.program.results.items()}
 
     def _add(self, stage: Stage, used_later: set[Node]) -> None:
         nodes = list(stage.nodes)
@@ -68,6 +74,8 @@ class Plan:
         for buffer, value in stage.assignments.items():
             if value in computed:
                 assignments[buffer] = value
+            elif buffer.op == "result" and value.op in ("argument", "final"):
+                self._homes[buffer] = self.home(value)  # nothing overwrites these
             elif value is not buffer:
                 assignments[buffer] = Node("broadcast", value.type, (value,))
                 nodes.append(assignments[buffer])

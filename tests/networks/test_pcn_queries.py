@@ -167,3 +167,16 @@ def test_settle_and_generate_match_columns_by_name():
     )
     assert_close(net.generate(turned_y, 3), net.generate(pd.Series(LABELS), 3), 0)
     net.settle({"input": turned_x}, 3, {"input": pd.Series([True, False, True, True])})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_settle_names_the_clamp_and_row_that_are_not_finite(dtype, device):
+    net = dp.PCN(dp.Linear(3, 4), dp.TanH(), dp.Linear(4, 2), device=device).configure(seed=0)
+    x, y, before = np.ones((5, 3), dtype), np.ones((5, 2), dtype), net.state_dict()
+    x[3, 1] = np.inf
+    for learn in (False, True):
+        with pytest.raises(ValueError, match=r"clamp\['input'\] has a NaN.* row 3"):
+            net.settle({"input": x, "output": y}, 4, learn=learn)
+    with pytest.raises(ValueError, match="same number of rows"):
+        net.settle({"input": x[:2], "output": y}, 4)
+    assert all(np.array_equal(w, before[key]) for key, w in net.state_dict().items())

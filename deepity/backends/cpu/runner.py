@@ -74,7 +74,7 @@ class CPURunner:
             if node.op == "array":
                 Plain(self.buffers[node]).write(node.attr.array)
         self.numbers_in = self._numbers(plan.program.arguments)
-        self.numbers_out = self._numbers(plan.program.results)
+        self.numbers_out = self._numbers(plan.results)
         self.most_rows = self.most_steps = 0
         self.calls: dict[tuple[int, int], _Call] = {}
         self.writes = workspace.writes
@@ -133,7 +133,7 @@ class CPURunner:
             (name, partial(self.intakes[name].write, x) if name in self.intakes else x.write)
             for name, x in arrays(self.plan.program.arguments)
         ]
-        readers = [(name, x.read) for name, x in arrays(self.plan.program.results)]
+        readers = [(name, x.read) for name, x in arrays(self.plan.results)]
         program = self._arranged(batch)
         context = _Context(count=batch, steps=steps, parts=1, scratch=self.scratch.ctypes.data)
         run = partial(_Entry(program.function), program.address, ctypes.addressof(context))

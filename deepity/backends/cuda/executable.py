@@ -190,7 +190,7 @@ class Executable:
         products: list[_Product] = []
         for job, text, blocks in zip(form.jobs, texts, map(len, cycles), strict=True):
             entries.append(np.arange(blocks) << 32 | count + len(words))
-            words += [routines.index(text), job.kernel.first_step, job.kernel.spare_steps]
+            words += [routines.index(text), job.kernel.spare_steps << 32 | job.kernel.first_step]
             words += self._anchor_words(job, blocks, products)
             words += [self.address(self.plan.home(x)) for x in job.kernel.operands]
             words += map(self.address, job.kernel.stores)

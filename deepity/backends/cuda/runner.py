@@ -107,11 +107,11 @@ class _Call:
 
     def __init__(self, executable: Executable, sizes: Sizes) -> None:
         self.executable, self.sizes = executable, sizes
-        program = executable.plan.program
-        ports = [_Port(name, x, executable, sizes) for name, x in program.arguments.items()]
+        plan = executable.plan
+        ports = [_Port(name, x, executable, sizes) for name, x in plan.program.arguments.items()]
         self.numbers = [(x.name, partial(_MOVE.pack, x.address)) for x in ports if not x.shape]
         self.arrays = [port for port in ports if port.shape]
-        self.results = [_Port(name, x, executable, sizes) for name, x in program.results.items()]
+        self.results = [_Port(name, x, executable, sizes) for name, x in plan.results.items()]
         self.most_in = max((port.count for port in ports), default=0)
         self.most_out = max((port.count for port in self.results), default=0)
         launches = executable.launches_per_step * sizes.steps

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ from deepity.rules.optimizers import committed
 from deepity.rules.predictive_coding import Outcome, Query
 
 STEP_CAP = 1000  # for a query that runs until it has settled
+
+Returned = Callable[[Array], Array]  # gives a program's result as the user gets it
 
 
 class Queries(RateControl):
@@ -110,8 +112,12 @@ class Queries(RateControl):
         With `learn`, the weights are updated afterwards. For sampling,
         `batch` is the number of rows, which repeats a single one, and `seed` fixes the noise.
         """
+        is_simple = mask is None and start is None and batch is None
         mask, start = {} if mask is None else mask, {} if start is None else start
-        data, arrays = self._given({"clamp": clamp, "start": start}, mask, batch, learn)
+        plain = self._plain_clamp(clamp) if is_simple else None
+        returned, arrays = plain or self._given(
+            {"clamp": clamp, "start": start}, mask, batch, learn
+        )
         refuse(
             [f"start[{name!r}]" for name in start if name in clamp and name not in mask],
             "could do nothing, since that node is clamped. Give it a mask, or drop one of the two.",
@@ -121,16 +127,16 @@ class Queries(RateControl):
         query = Query(clamped, masked, started, stop_early=stop_early, record=bool(record))
         tol = None if tol is None else real_number("tol", tol)
         arrays = self._seeded(arrays, _generator(seed))
-        return self._settled(query, data, arrays, _query_steps(steps), tol, learn)
+        return self._settled(query, returned, arrays, _query_steps(steps), tol, learn)
 
     def _history(
         self, clamp: Mapping[str, Any], steps: int, disturbance: Mapping[str, Any], seed: int = 0
     ) -> dict[str, Array]:
         """Every state at every step, with these nodes' stored and new values shifted."""
-        data, arrays = self._given({"clamp": clamp, "disturbance": disturbance}, {}, None)
+        returned, arrays = self._given({"clamp": clamp, "disturbance": disturbance}, {}, None)
         query = Query(tuple(clamp), disturbed=tuple(disturbance), record=True)
         arrays = self._seeded(arrays, _generator(seed))
-        return self._settled(query, data, arrays, _query_steps(steps), None, False).history
+        return self._settled(query, returned, arrays, _query_steps(steps), None, False).history
 
     def _states(
         self, query: Query, batch: Batch, names: Sequence[str], steps: int
@@ -152,7 +158,7 @@ class Queries(RateControl):
     def _settled(
         self,
         query: Query,
-        data: Data | None,
+        returned: Returned,
         batch: Batch,
         steps: int,
         tol: float | None,
@@ -169,7 +175,7 @@ class Queries(RateControl):
 
         def build() -> Program:
             outcome = rule.outcome(query)
-            results = settled_results(outcome.settling)
+            results = settled_results(outcome.settling, query.stop_early)
             if not learn:
                 return Program(results | {"unsound": self._unsound(query, outcome)})
             lesson = settled_lesson(rule, query, outcome, self._optimized)
@@ -180,14 +186,26 @@ class Queries(RateControl):
         try:
             results = run(Call(("settle", query, bool(learn)), build, query, batch, steps, tol))
         except ValueError:
-            require_finite(batch, data.labels if data else {})  # to use this call's names
+            require_finite(batch, {key: _label(*key.split("/", 1)) for key in batch if "/" in key})
             raise
         self._trained |= bool(learn)
-        returned = self._workspace.to_numpy if data is None else data.result
-        return settled_from(results, returned, self.wiring, rule.terms)
+        return settled_from(results, returned, self.wiring, rule.terms, steps)
 
     def _unsound(self, query: Query, outcome: Outcome) -> Tensor:
         return outcome.unsound_samples + (1 - self._rule.is_finite(query))
+
+    def _plain_clamp(self, clamp: Mapping[str, Any]) -> tuple[Returned, Batch] | None:
+        """What `_given` would make of a few rows that need no converting."""
+        if type(clamp) is not dict or not clamp:
+            return None
+        batch: Batch = {}
+        for name, values in clamp.items():
+            rows = self._plain_rows(values, name) if name in self.wiring.states else None
+            if rows is None or len(rows) > self._chunk_rows:
+                return None
+            batch["clamp/" + name] = rows
+        returned = self._workspace.returning(like=next(iter(batch.values())))
+        return (returned, batch) if len(set(map(len, batch.values()))) == 1 else None
 
     def _given(
         self,
@@ -195,7 +213,7 @@ class Queries(RateControl):
         mask: Mapping[str, Any],
         rows: int | None,
         learn: bool = False,
-    ) -> tuple[Data | None, Batch]:
+    ) -> tuple[Returned, Batch]:
         """The values that a query gives its nodes in each role, checked, as a batch."""
         given = {}
         for role, values in (*roles.items(), ("mask", mask)):
@@ -204,7 +222,7 @@ class Queries(RateControl):
         for role, values in roles.items():
             for name, x in values.items():
                 one_of("state", name, self.wiring.states)
-                given[f"{role}/{name}"] = self._for_node(name, x, f"{role}[{name!r}]", learn)
+                given[f"{role}/{name}"] = self._for_node(name, x, _label(role, name), learn)
         data = Data(self._workspace, given) if given else None
         if data is None and rows is None:
             raise ValueError("With no clamp and no start, batch= must give the number of rows.")
@@ -224,7 +242,7 @@ class Queries(RateControl):
                 require_whole_distributions(name, held, shape)
             batch[f"mask/{name}"] = held = np.asarray(held, clamp.dtype, like=clamp)
             batch[f"clamp/{name}"] = np.where(held, clamp, 0)
-        return data, batch
+        return data.result if data else self._workspace.to_numpy, batch
 
     def _for_node(self, name: str, values: Any, what: str, to_learn: bool = False) -> Given:
         ordered = self._in_column_order(name, values, what, to_learn)
@@ -249,6 +267,10 @@ class Queries(RateControl):
         size = 4 * (steps + 1) * rows * states * self._workspace.dtype.itemsize
         recording = f" and recording {steps:,} steps" if steps else ""
         require_memory(f"Settling {rows:,} rows{recording}", size, "Ask for fewer.")
+
+
+def _label(role: str, name: str) -> str:
+    return f"{role}[{name!r}]"
 
 
 def _query_steps(steps: int | None) -> int:

@@ -34,14 +34,15 @@ struct Place {
 
 // One kernel of the plan: its settings, and the address of everything that it touches.
 struct Job {
-  enum Field { ROUTINE, FIRST_STEP, SPARE_STEPS, SPLITS, X, Y, TABLE, PARTIALS, ARRIVALS, BUFFERS };
+  enum Field { ROUTINE, GATE, SPLITS, X, Y, TABLE, PARTIALS, ARRIVALS, BUFFERS };
   const Word* words;
   Call call;
   DEVICE Word operator[](int field) const { return __ldg(words + field); }
 
+  // The gate holds the kernel's first step and, above that, its spare steps.
   DEVICE bool is_due(Index done) const {
-    const Word first = (*this)[FIRST_STEP], spare = (*this)[SPARE_STEPS];
-    return done >= first && (spare == 0 || done + spare < call.steps);
+    const Word gate = (*this)[GATE];
+    return (done >= Index(gate)) & (done + Index(gate >> 32) < call.steps + (call.steps == 0));
   }
 };
 

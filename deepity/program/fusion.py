@@ -31,6 +31,11 @@ class Kernel:
     def values(self) -> list[Node]:
         return [self.anchor, *self.nodes] if self.anchor else self.nodes
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether all it does is put its anchor's value in that value's own buffer."""
+        return list(self.stores) == self.values == [self.anchor]
+
     @cached_property
     def operands(self) -> list[Node]:
         """What the elementwise part reads from memory. Ask only once `nodes` is complete."""

@@ -64,6 +64,8 @@ def test_a_processor_with_bfloat16_gets_its_instruction(monkeypatch):
         ),
     )
     linker = Linker(cross)
-    linker.closure(tiles.tiles, vectors=4, heights=(6, 1), terms=1, packed=True, fetch_both=False)
+    linker.closure(
+        tiles.tiles, vectors=4, heights=(6, 4, 2, 1), terms=1, packed=True, fetch_both=False
+    )
     linker.link()
-    assert assembly[0].count("vdpbf16ps") == 4 * (6 + 1)
+    assert assembly[0].count("vdpbf16ps") == 4 * (6 + 4 + 2 + 1)

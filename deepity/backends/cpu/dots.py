@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
-from deepity.backends.cpu.layout import Buffer, View
-from deepity.backends.cpu.products import Segments, segments_of
+from deepity.backends.cpu.layout import View
+from deepity.backends.cpu.products import Segments
 from deepity.backends.cpu.tiles import SEGMENT_BYTES, neighbours_added
 from deepity.program.node import Node
 from deepity.program.plan import Plan
@@ -33,25 +31,12 @@ def avoidable_transposes(plan: Plan) -> frozenset[Node]:
             if x in sources and (index != 1 or x.attr != taps or sources[x] in written):
                 del sources[x]
         written.update(kernel.stores)
-        if anchor and anchor.op == "transpose" and list(kernel.stores) == kernel.values == [anchor]:
+        if anchor and anchor.op == "transpose" and kernel.is_bare:
             (source,) = anchor.args
             is_large = math.prod(source.type[1:]) >= LEAST_WEIGHTS
             if source.op == "variable" and is_large and source.type.width >= LEAST_LENGTH:
                 sources[anchor] = source
     return frozenset(sources)
-
-
-def dot_segments(product: Node, x: Buffer, weights: Buffer) -> Segments:
-    """For each output position, one segment for each tap and panel of its input."""
-    window, ours, theirs = product.attr, x.view(), weights.view()
-    positions, taps, sources = window.links
-    panels = np.arange(x.panels)
-    return segments_of(
-        np.bincount(positions, minlength=window.outputs) * x.panels,
-        sources[:, None] * ours.position + panels * ours.panel,
-        taps[:, None] * product.type.width * theirs.position + panels * theirs.panel,
-        np.minimum(x.columns, x.type.width - panels * x.columns),
-    )
 
 
 def dots(e: Emitter, call: Int, /, grid: Grid, x: View, weights: View, segments: Segments) -> None:

@@ -46,12 +46,14 @@ class KernelBinder:
         how = anchor.op.partition("_")[0]
         match anchor.op:
             case "product" if anchor.args[1] in self.avoided:
-                segments = dots.dot_segments(anchor, x, y)
+                strides = kernel.type.width * y.view().position, y.view().panel
+                segments = products.product_segments(x, anchor.attr, *strides)
                 return closure(dots.dots, self._grid(kernel), x.view(), y.view(), segments)
             case "product":
-                result = self._result(kernel)
-                segments = products.product_segments(x, y, anchor.attr)
-                segment_bytes = min(x.columns, x.type.width) * result.array.strides[-2]
+                row_bytes = y.array.strides[-2]
+                strides = x.type.width * row_bytes, x.columns * row_bytes
+                segments = products.product_segments(x, anchor.attr, *strides)
+                segment_bytes = min(x.columns, x.type.width) * row_bytes
                 depth = max(1, WEIGHT_BLOCK_BYTES // segment_bytes)
                 tile_rows = self._heights(kernel)[0]
                 grid = self._grid(kernel, chunk_rows=MAX_CHUNK_ROWS // tile_rows * tile_rows)

@@ -61,7 +61,7 @@ def unpadded(plan: Plan, lanes: int) -> set[Node]:
         kernel.anchor
         for kernel in plan.kernels
         if kernel.anchor and kernel.anchor.op == "take" and kernel.type.kind == Kind.ROWS
-        if list(kernel.stores) == kernel.values == [kernel.anchor] and kernel.type.width < lanes
+        if kernel.is_bare and kernel.type.width < lanes
     }
     for kernel in plan.kernels:
         by_number = kernel.anchor is not None and kernel.anchor.op in ("product", "outer", "take")

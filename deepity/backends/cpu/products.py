@@ -27,16 +27,18 @@ class Segments(NamedTuple):
     table: Any
 
 
-def product_segments(x: Buffer, weights: Buffer, window: Window) -> Segments:
-    """For each output position, one segment for each tap and panel of its input."""
+def product_segments(x: Buffer, window: Window, tap_bytes: int, panel_bytes: int) -> Segments:
+    """For each output position, one segment for each tap and panel of its input.
+
+    The weights for the next tap, and for the next panel, lie these many bytes further on.
+    """
     positions, taps, sources = window.links
-    columns = np.arange(0, x.type.width, x.columns)
-    view = x.view()
-    return segments_of(
+    panels, view = np.arange(x.panels), x.view()
+    return _segments(
         np.bincount(positions, minlength=window.outputs) * x.panels,
-        sources[:, None] * view.position + np.arange(x.panels) * view.panel,
-        (taps[:, None] * x.type.width + columns) * weights.array.strides[-2],
-        np.minimum(x.columns, x.type.width - columns),
+        sources[:, None] * view.position + panels * view.panel,
+        taps[:, None] * tap_bytes + panels * panel_bytes,
+        np.minimum(x.columns, x.type.width - panels * x.columns),
     )
 
 
@@ -44,7 +46,7 @@ def outer_segments(x: Buffer, y: Buffer, window: Window) -> Segments:
     """For each tap, one segment of samples for each pair of positions that it joins."""
     positions, taps, sources = window.links
     order = np.argsort(taps, kind="stable")
-    return segments_of(
+    return _segments(
         np.bincount(taps, minlength=window.taps),
         sources[order] * x.view().position,
         positions[order] * y.view().position,
@@ -52,7 +54,7 @@ def outer_segments(x: Buffer, y: Buffer, window: Window) -> Segments:
     )
 
 
-def segments_of(counts: NDArray[Any], *columns: NDArray[Any]) -> Segments:
+def _segments(counts: NDArray[Any], *columns: NDArray[Any]) -> Segments:
     starts = np.zeros(len(counts) + 1, np.int64)
     counts.cumsum(out=starts[1:])
     # A spare segment at the end is there to be read by a last position that has none.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -195,17 +196,20 @@ class Queries(RateControl):
         return outcome.unsound_samples + (1 - self._rule.is_finite(query))
 
     def _plain_clamp(self, clamp: Mapping[str, Any]) -> tuple[Returned, Batch] | None:
-        """What `_given` would make of a few rows that need no converting."""
+        """What `_given` would make of rows that need no converting."""
         if type(clamp) is not dict or not clamp:
             return None
         batch: Batch = {}
         for name, values in clamp.items():
             rows = self._plain_rows(values, name) if name in self.wiring.states else None
-            if rows is None or len(rows) > self._chunk_rows:
+            if rows is None:
                 return None
             batch["clamp/" + name] = rows
-        returned = self._workspace.returning(like=next(iter(batch.values())))
-        return (returned, batch) if len(set(map(len, batch.values()))) == 1 else None
+        first, *others = batch.values()
+        if any(len(x) != len(first) for x in others):
+            return None
+        self._require_room_to_record(len(first), 0)
+        return self._workspace.returning(like=first), batch
 
     def _given(
         self,
@@ -229,8 +233,7 @@ class Queries(RateControl):
         rows = data.rows if data and rows is None else whole_number("batch", rows)
         if data and data.rows not in (1, rows):
             raise ValueError(f"batch={rows}, but the arrays have {data.rows} rows.")
-        if rows > self._chunk_rows:
-            self._require_room_to_record(rows, 0)
+        self._require_room_to_record(rows, 0)
         batch = data.whole() if data else {"keys": np.zeros((rows, 2))}
         if data and data.rows != rows:
             batch = {name: np.repeat(x, rows, axis=0) for name, x in batch.items()}
@@ -261,10 +264,13 @@ class Queries(RateControl):
             raise ValueError("tol cannot be used with noise, since sampled states never settle.")
         return tol is not None or (steps is None and not self.options.noise)
 
+    @cached_property
+    def _state_elements(self) -> int:
+        return sum(math.prod(self.wiring.nodes[name].shape) for name in self.wiring.states)
+
     def _require_room_to_record(self, rows: int, steps: int) -> None:
-        states = sum(math.prod(self.wiring.nodes[name].shape) for name in self.wiring.states)
         # States and errors, each on the device and in the result.
-        size = 4 * (steps + 1) * rows * states * self._workspace.dtype.itemsize
+        size = 4 * (steps + 1) * rows * self._state_elements * self._workspace.dtype.itemsize
         recording = f" and recording {steps:,} steps" if steps else ""
         require_memory(f"Settling {rows:,} rows{recording}", size, "Ask for fewer.")
 

@@ -5,8 +5,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from deepity import ops
+from deepity.analysis.diagnosis import Diagnosis
+from deepity.analysis.response import Response
 from deepity.backends.interpreter import ArrayBackend
-from deepity.checkpoints import CheckpointError, load
+from deepity.checkpoints import CheckpointError
 from deepity.errors import DivergenceError
 from deepity.graphs import Graph, Merger, Splitter
 from deepity.layers import (
@@ -30,8 +32,8 @@ from deepity.layers import (
     TanH,
 )
 from deepity.networks.feedback import FeedbackChain, FeedbackNet, FeedbackTree
-from deepity.networks.flow import Response
-from deepity.networks.pcn import PCN, Diagnosis
+from deepity.networks.network import load
+from deepity.networks.pcn import PCN
 from deepity.networks.presets import (
     DKPPCN,
     ConvolutionalPCN,
@@ -41,19 +43,17 @@ from deepity.networks.presets import (
     SimpleConvolutionalPCN,
     SimplePCN,
 )
-from deepity.networks.settled import Settled
+from deepity.optimizers import SGD, Adam, AdamW, Optimizer
 from deepity.rules import (
-    SGD,
-    Adam,
-    AdamW,
     Bernoulli,
     CrossEntropy,
     Energy,
     Gaussian,
-    Optimizer,
     Sparse,
 )
-from deepity.training import CosineDecay, LinearDecay, Source, StepDecay, mpi_rank
+from deepity.runtime.ranks import mpi_rank
+from deepity.runtime.settled import Settled
+from deepity.training import CosineDecay, LinearDecay, Source, StepDecay
 
 if TYPE_CHECKING:
     from deepity import datasets as datasets

@@ -10,13 +10,16 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# The built-in types come first, since an abstract class is slow to check.
+_WHOLE, _REAL = (int, numbers.Integral), (float, numbers.Real)
+
 
 class DivergenceError(ArithmeticError):
     """The states blew up while settling. The weights are as they were before the call."""
 
 
 def one_of(what: str, value: T, choices: Collection[Any]) -> T:
-    if value not in list(choices):
+    if value not in tuple(choices):
         raise ValueError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
     return value
 
@@ -35,13 +38,13 @@ def suggestion(value: object, choices: Collection[Any]) -> str:
 
 
 def whole_number(what: str, value: Any, least: int = 1) -> int:
-    if type(value) is bool or not isinstance(value, int | numbers.Integral) or value < least:
+    if type(value) is bool or not isinstance(value, _WHOLE) or value < least:
         raise ValueError(f"{what} must be a whole number, at least {least}, not {value!r}.")
     return int(value)
 
 
 def real_number(what: str, value: Any, least: float = 0.0, below: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not least <= float(value) < below:
+    if not isinstance(value, _REAL) or not least <= float(value) < below:
         limit = f" and below {below:g}" if below < math.inf else ""
         raise ValueError(
             f"{what} must be a finite number, at least {least:g}{limit}, not {value!r}."

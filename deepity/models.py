@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from deepity.compiler.trace.images import Sizes, pair
 from deepity.errors import one_of
 from deepity.graphs.sequences import stream_shapes
-from deepity.graphs.taps import Item, Merger, Splitter
+from deepity.graphs.splitters import Item, Merger, Splitter
 from deepity.layers import (
     Convolution,
     ConvolutionTranspose,
@@ -19,7 +20,6 @@ from deepity.layers import (
     ReLU,
     TanH,
 )
-from deepity.program.images import Sizes, pair
 
 __all__ = ["lenet5", "lenet5_feedback", "spoerer", "vgg5", "vgg7"]
 

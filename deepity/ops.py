@@ -1,10 +1,11 @@
 """Functions for writing layers, energies and optimisers. They are named as in the array API."""
 
-from deepity.program import images as _images
-from deepity.program import ops as _ops
-from deepity.program.images import *  # noqa: F403
-from deepity.program.ops import *  # noqa: F403
+from typing import TYPE_CHECKING
 
-__all__: list[str] = []
-__all__ += _ops.__all__
-__all__ += _images.__all__
+from deepity.compiler.trace.ops import PUBLIC
+
+if TYPE_CHECKING:
+    from deepity.compiler.trace.ops import *  # noqa: F403
+else:
+    __all__ = sorted(PUBLIC)
+    globals().update(PUBLIC)

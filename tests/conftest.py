@@ -3,9 +3,11 @@ import shutil
 import pytest
 import torch
 
+from deepity.compiler.pipeline import DEBUGGING
 from tests.support.emulated_gpu import EmulatedDevice, EmulatedGPU
 
 torch.set_num_threads(1)
+DEBUGGING.verifies = True
 
 
 def pytest_addoption(parser):
@@ -54,7 +56,7 @@ def emulated():
 @pytest.fixture
 def gpu(request, device):
     """The CUDA back end: on the GPU if one is being tested, or else on the host."""
-    from deepity.networks.devices import backend_for
+    from deepity.runtime.devices import backend_for
 
     return request.getfixturevalue("emulated") if device == "cpu" else backend_for(device, True)
 

@@ -106,7 +106,7 @@ def test_a_dropped_network_is_freed_without_the_collector():
     gc.disable()
     try:
         net = trained(network(0))
-        workspace = weakref.ref(net._workspace)
+        workspace = weakref.ref(net._executor.workspace)
         del net
         assert workspace() is None
     finally:

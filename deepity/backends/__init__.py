@@ -1,1 +1,1 @@
-"""Back ends run programs. They know primitives, and nothing of layers or learning."""
+"""Back ends run programs. They know ops, and nothing of layers or learning."""

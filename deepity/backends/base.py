@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.ir.program import Program
+from deepity.compiler.passes.row_orders import RowOrders
+from deepity.compiler.pipeline import optimized
+from deepity.compiler.trace.tensor import Shape, from_matrix, to_matrix
 from deepity.memory import memory_limit
-from deepity.program.node import tracing
-from deepity.program.program import Program
-from deepity.program.row_orders import RowOrders, reordered
-from deepity.program.tensor import Shape, from_matrix, to_matrix
 
 Array: TypeAlias = Any  # an array of the back end's own library
 
 # Runs a program. It takes "batch" and "steps", and each of the program's arguments: a number,
-# a matrix, rows as (batch, n) or frames as (steps, batch, n), in NumPy's arrays or the back end's.
-# Results are new arrays in the same forms; a scalar is anything that `float` accepts, so a device
-# need not have finished it yet.
+# a matrix, samples as (batch, n) or frames as (steps, batch, n), in NumPy's arrays or the back
+# end's. Results are new arrays in the same forms; a scalar is anything that `float` accepts, so a
+# device need not have finished it yet.
 Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Array]]
 
 
@@ -38,10 +37,8 @@ class Workspace(ABC):
 
     # How many training steps `fit` may queue before it looks at their results.
     queue_depth = 1
-    # The type of array that runners take without copying it.
-    array_type: type[Any] = np.ndarray
     # Whether programs should mark the products that may round their operands.
-    coarse_products = False
+    low_precision = False
 
     def __init__(self, dtype: str) -> None:
         self.dtype = np.dtype(np.float64 if dtype == "float64" else np.float32)
@@ -63,13 +60,12 @@ class Workspace(ABC):
             matrix = matrix[order.array[:, 0].argsort()]
         return from_matrix(matrix, shape).copy()
 
-    @contextmanager
-    def traced(self, build: Callable[[], Program]) -> Iterator[Program]:
-        """What `build` traces, made to suit this workspace, with the trace still open."""
-        with tracing(self.coarse_products):
-            yield reordered(build(), self.row_orders)
+    def optimized(self, program: Program) -> Program:
+        """A traced program, made to suit this workspace."""
+        return optimized(program, self.row_orders, self.low_precision)
 
     def compile(self, program: Program) -> Runner:
+        """Call it while the program's trace is open."""
         for name, shape in program.variables.items():
             self._require_shape(name, shape)
             if name not in self.shapes:
@@ -92,7 +88,7 @@ class Workspace(ABC):
         return None
 
     def resident(self, array: Array) -> Array:
-        """Data that many calls will take rows from: on the GPU, if there is one with room."""
+        """Data that many calls will take samples from: on the GPU, if there is one with room."""
         return array
 
     def returning(self, like: Array) -> Callable[[Array], Array]:

@@ -1,6 +1,6 @@
 """The plain interpreter: slow, obvious, and the definition of what a program means.
 
-Rows are (batch, positions, width) and shared values (positions, width), so the library's own
+Samples are (batch, positions, width) and shared values (positions, width), so the library's own
 broadcasting is the program's.
 """
 
@@ -17,9 +17,13 @@ from numpy.typing import NDArray
 
 from deepity.backends.base import Array, Backend, Runner, Workspace
 from deepity.backends.formulas import HASH_MULTIPLIERS, erf_of_magnitude, hash_words
-from deepity.program.node import SCALAR, Kind, Node
-from deepity.program.program import Program, Stage
-from deepity.program.tables import ABSENT, Table, Window
+from deepity.backends.sizes import Sizes
+from deepity.compiler.ir import node as ir
+from deepity.compiler.ir.node import SCALAR, Node
+from deepity.compiler.ir.program import Program, Stage
+from deepity.compiler.ir.tables import ABSENT, Table, Window
+from deepity.compiler.trace import elementwise as ew
+from deepity.compiler.trace import structured as st
 
 
 class ArrayBackend(Backend):
@@ -73,6 +77,7 @@ class _Run:
         self.workspace = workspace
         self.xp = workspace.xp
         self.arguments = arguments
+        self.sizes = Sizes(arguments["batch"], arguments["steps"])
         self.values: dict[Node, Array] = {}
         self.recorded: dict[Node, dict[int, Array]] = {}
         self.step = 0
@@ -82,45 +87,41 @@ class _Run:
         with np.errstate(all="ignore"):
             for stage in program.stages:
                 self.loop(stage) if stage.loop else self.stage(stage)
-        for node in program.stages[-1].assignments:
-            if node.op == "variable":
-                self.workspace.variables[node.attr[0]] = self.values[node]
+        for node in program.assignments:
+            if isinstance(node, ir.Variable):
+                self.workspace.variables[node.name] = self.values[node]
         return {name: self.exported(node) for name, node in program.results.items()}
 
     def loop(self, stage: Stage) -> None:
         assert stage.loop
-        steps = range(self.arguments["steps"])
+        steps = range(self.sizes.steps)
         for step in reversed(steps) if stage.loop.reverse else steps:
             self.step = step
             self.stage(stage)
-            if stage.loop.running and not self.xp.any(self.value(stage.loop.running) != 0):
+            if stage.running and not self.xp.any(self.value(stage.running) != 0):
                 break
 
     def stage(self, stage: Stage) -> None:
         for node in stage.nodes:
             self.values[node] = self.compute(node, *map(self.value, node.args))
         for destination, value in [(to, self.value(x)) for to, x in stage.assignments.items()]:
-            if destination.op == "record":
+            if isinstance(destination, ir.Record):
                 self.recorded.setdefault(destination, {})[self.step] = value
             else:
                 self.values[destination] = value
 
     def shape(self, node: Node) -> tuple[int, ...]:
-        leading = ("steps", "batch")[2 - node.type.kind :]
-        return (*(self.arguments[axis] for axis in leading), *node.type[1:])
+        return *self.sizes.leading(node.type), *node.type[1:]
 
     def exported(self, node: Node) -> Array:
-        shape = self.shape(node)
-        if node.type.kind != Kind.SHARED:
-            shape = (*shape[:-2], math.prod(shape[-2:]))
-        flat = self.xp.reshape(self.value(node), () if node.type == SCALAR else shape)
-        return self.xp.asarray(flat, copy=True)
+        shape = () if node.type == SCALAR else self.sizes.plain(node.type)
+        return self.xp.asarray(self.xp.reshape(self.value(node), shape), copy=True)
 
     def value(self, node: Node) -> Array:
-        if node.op == "step":
+        if isinstance(node, ir.Step):
             return self.full(node, self.step)
-        if node.op == "frame":
-            return self.value(node.attr[1])[self.step, ...]
+        if isinstance(node, ir.Frame):
+            return self.value(node.frames)[self.step, ...]
         if node not in self.values:
             self.values[node] = self.leaf(node)
         return self.values[node]
@@ -129,78 +130,79 @@ class _Run:
         return self.xp.broadcast_to(self.workspace.asarray(float(number)), self.shape(node))
 
     def leaf(self, node: Node) -> Array:
-        match node.op:
-            case "constant":
-                return self.full(node, node.attr)
-            case "array":
-                return self.workspace.asarray(node.attr.array)
-            case "variable":
-                return self.workspace.variables[node.attr[0]]
-            case "argument":
-                given = self.workspace.asarray(self.arguments[node.attr])
-                return self.xp.reshape(given, self.shape(node))
-            case "final":
-                return self.values[node.attr]
-            case "record" if node in self.recorded:
+        match node:
+            case ir.Constant(value=value):
+                return self.full(node, value)
+            case ir.ConstantArray(data=data):
+                return self.workspace.asarray(data.array)
+            case ir.Variable(name=name):
+                return self.workspace.variables[name]
+            case ir.Argument(name=name):
+                return self.xp.reshape(
+                    self.workspace.asarray(self.arguments[name]), self.shape(node)
+                )
+            case ir.Final(carry=carry):
+                return self.values[carry]
+            case ir.Record() if node in self.recorded:
                 return self.xp.stack([frame for _, frame in sorted(self.recorded[node].items())])
-            case "record":
+            case ir.Record():
                 return self.full(node, 0)
-        raise NotImplementedError(f"A program cannot read a {node.op}.")
+        raise NotImplementedError(f"A program cannot read {node!r}.")
 
     def compute(self, node: Node, x: Array, *others: Array) -> Array:
         xp, real = self.xp, self.workspace.real
-        match node.op:
-            case "broadcast" | "detach":
+        match node.op.base:
+            case ew.broadcast | ew.stop_gradient:
                 return xp.broadcast_to(x, self.shape(node))
-            case "greater" | "greater_equal" | "equal" | "isfinite":
-                return xp.astype(getattr(xp, node.op)(x, *others), real)
-            case "where":
+            case ew.greater | ew.greater_equal | ew.equal | ew.isfinite:
+                return xp.astype(getattr(xp, node.op.name)(x, *others), real)
+            case ew.where:
                 return xp.where(x != 0, *others)
-            case "sigmoid":
+            case ew.sigmoid:
                 return 1 / (1 + xp.exp(-x))
-            case "erf":
+            case ew.erf:
                 itemsize = self.workspace.dtype.itemsize
                 return xp.sign(x) * erf_of_magnitude(xp.abs(x), itemsize, xp.exp)
-            case "hash":
+            case ew.hash:
                 word = partial(xp.asarray, dtype=xp.uint32, device=self.workspace.device)
                 words = [xp.astype(each, xp.uint32) for each in (x, *others)]
                 return xp.astype(hash_words(words, [word(m) for m in HASH_MULTIPLIERS]), real)
-            case "product" if node.attr.transposed:
-                return self.scattered(x, others[0], node.attr)
-            case "product":
-                return xp.reshape(self.patches(x, node.attr.table) @ others[0], self.shape(node))
-            case "outer":
-                return self.patches(x, node.attr.table).T @ self.as_matrix(others[0])
-            case "transpose":
-                blocks = xp.reshape(x, (node.attr, -1, x.shape[-1]))
+            case st.product if node.window.transposed:
+                return self.scattered(x, others[0], node.window)
+            case st.product:
+                return xp.reshape(self.patches(x, node.window.table) @ others[0], self.shape(node))
+            case st.outer:
+                return self.patches(x, node.window.table).T @ self.as_matrix(others[0])
+            case st.transpose:
+                blocks = xp.reshape(x, (node.taps, -1, x.shape[-1]))
                 return self.as_matrix(xp.matrix_transpose(blocks))
-            case "sum_columns":
+            case st.sum_columns:
                 return xp.sum(x, axis=-1, keepdims=True)
-            case "max_columns":
+            case st.max_columns:
                 return xp.max(x, axis=-1, keepdims=True)
-            case "sum_rows":
+            case st.sum_batch:
                 return xp.sum(x, axis=tuple(range(x.ndim - 2)))
-            case "sum_pool":
-                return xp.sum(self.windows(x, node.attr), axis=-2)
-            case "max_pool":
-                return xp.max(self.windows(x, node.attr, -math.inf), axis=-2)
-            case "argmax_pool":
-                first = xp.argmax(self.windows(x, node.attr, -math.inf), axis=-2, keepdims=True)
-                won = xp.astype(first, real) == self.numbered(node.attr.array.shape[1])
-                positions = self.workspace.asarray(node.attr.array[..., None])
+            case st.sum_pool:
+                return xp.sum(self.windows(x, node.table), axis=-2)
+            case st.max_pool:
+                return xp.max(self.windows(x, node.table, -math.inf), axis=-2)
+            case st.argmax_pool:
+                first = xp.argmax(self.windows(x, node.table, -math.inf), axis=-2, keepdims=True)
+                won = xp.astype(first, real) == self.numbered(node.table.array.shape[1])
+                positions = self.workspace.asarray(node.table.array[..., None])
                 return xp.sum(xp.astype(won, real) * positions, axis=-2)
-            case "unpool":
+            case st.unpool:
                 won = (
-                    self.windows(others[0], node.attr)
+                    self.windows(others[0], node.table)
                     == self.numbered(node.type.positions)[:, None, :]
                 )
-                shares = self.windows(x, node.attr)
+                shares = self.windows(x, node.table)
                 return xp.sum(xp.where(won, shares, xp.zeros_like(shares)), axis=-2)
-            case "take":
+            case st.take:
                 elements = xp.reshape(x, (*x.shape[:-2], -1, 1))
-                taken = xp.sum(self.windows(elements, node.attr), axis=-2)
+                taken = xp.sum(self.windows(elements, node.table), axis=-2)
                 return xp.reshape(taken, self.shape(node))
-        return getattr(xp, node.op)(x, *others)
+        return getattr(xp, node.op.base.name)(x, *others)  # the array API has the rest, by name
 
     def numbered(self, count: int) -> Array:
         return self.workspace.asarray(np.arange(count)[:, None])

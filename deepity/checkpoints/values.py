@@ -8,39 +8,41 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-import deepity
+from deepity import layers, optimizers, rules
 from deepity.checkpoints.files import Arrays, CheckpointError, checksum
+from deepity.compiler.trace.ops import PUBLIC as OPS
+from deepity.graphs import Merger, Splitter
 from deepity.layers.base import Layer
-from deepity.program import ops
+from deepity.optimizers import Optimizer
 from deepity.rules.energies import Energy
-from deepity.rules.optimizers import Optimizer
 
-# These public names, and the fields of the parts, are the format: add to them, and change none.
-NETWORKS = (
-    *("PCN", "SimplePCN", "SequentialPCN", "GaussSeidelPCN", "DKPPCN", "FullPCN"),
-    *("ConvolutionalPCN", "SimpleConvolutionalPCN"),
-    *("FeedbackChain", "FeedbackNet", "FeedbackTree"),
-)
-PARTS = (
-    *("Linear", "Function", "Splitter", "Merger"),
-    *("GeLU", "HardTanH", "LeakyReLU", "ReLU", "Sigmoid", "TanH"),
-    *("Convolution", "ConvolutionTranspose", "LocalResponseNorm"),
-    *("AvgPool", "GlobalMaxPool", "MaxPool", "Flatten", "Reshape"),
-    *("Bernoulli", "CrossEntropy", "Gaussian", "Sparse"),
-    *("SGD", "Adam", "AdamW"),
-)
+C = TypeVar("C", bound=type)
+
+# These classes' names, and the fields of the parts, are the format: add to them, and change none.
+PARTS: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (
+        *(layers.Linear, layers.Function, Splitter, Merger),
+        *(layers.GeLU, layers.HardTanH, layers.LeakyReLU, layers.ReLU, layers.Sigmoid, layers.TanH),
+        *(layers.Convolution, layers.ConvolutionTranspose, layers.LocalResponseNorm),
+        *(layers.AvgPool, layers.GlobalMaxPool, layers.MaxPool, layers.Flatten, layers.Reshape),
+        *(rules.Bernoulli, rules.CrossEntropy, rules.Gaussian, rules.Sparse),
+        *(optimizers.SGD, optimizers.Adam, optimizers.AdamW),
+    )
+}
+NETWORKS: dict[str, type] = {}
 
 CONSTANT = "constant/"
 
 
-@cache
-def built_in(names: tuple[str, ...]) -> dict[str, type]:
-    return {name: getattr(deepity, name) for name in names}
+def built_in(network: C) -> C:
+    """Mark a network class as one that files name, and need not be given."""
+    NETWORKS[network.__name__] = network
+    return network
 
 
 class Encoder:
@@ -49,7 +51,7 @@ class Encoder:
     def __init__(self) -> None:
         self.arrays: Arrays = {}
         self.custom: dict[str, Any] = {}
-        self._kinds = {kind: name for name, kind in built_in(PARTS).items()}
+        self._kinds = {kind: name for name, kind in PARTS.items()}
 
     def fields(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.value(x) for name, x in values.items()}
@@ -76,8 +78,8 @@ class Encoder:
             return {self._kinds[type(x)]: self.fields(given)}
         if isinstance(x, Layer | Energy | Optimizer) and not getattr(x, "__slots__", ()):
             return {"instance": {"of": self.name(type(x)), "attributes": self.fields(vars(x))}}
-        for name in ops.__all__:
-            if getattr(ops, name) is x:
+        for name, op in OPS.items():
+            if op is x:
                 return {"op": name}
         return {"custom": self.name(x)}
 
@@ -117,8 +119,8 @@ class Decoder:
                 return dict(self.value(content))
             case "array":
                 return self.arrays[content]
-            case "op" if content in ops.__all__:
-                return getattr(ops, content)
+            case "op" if content in OPS:
+                return OPS[content]
             case "custom":
                 return self.supplied(content)
             case "instance":
@@ -129,7 +131,7 @@ class Decoder:
             raise CheckpointError(
                 f"it holds a {kind!r}, which this release lacks. Upgrade Deepity."
             )
-        return built_in(PARTS)[kind](**self.fields(content))
+        return PARTS[kind](**self.fields(content))
 
     def require(self, names: Iterable[str]) -> None:
         if missing := [repr(name) for name in names if name not in self.custom]:

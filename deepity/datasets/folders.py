@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.trace.images import Sizes, pair
 from deepity.datasets.files import Folder
 from deepity.datasets.streams import ImageStream
 from deepity.datasets.transforms import Transform
 from deepity.errors import suggestion
-from deepity.program.images import Sizes, pair
 from deepity.training.sources import Rows
 
 ANNOTATIONS = "val_annotations.txt"

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.trace.tensor import Shape
 from deepity.datasets.transforms import Transform
 from deepity.errors import whole_number
-from deepity.program.tensor import Shape
 from deepity.training.sources import Rows, Source
 
 MOST_DEFAULT_WORKERS = 8

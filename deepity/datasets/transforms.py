@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.trace.images import Sizes, pair
+from deepity.compiler.trace.tensor import Shape
 from deepity.errors import whole_number
-from deepity.program.images import Sizes, pair
-from deepity.program.tensor import Shape
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of, real_number, shape_of, whole_number
 from deepity.layers.activations import Function
 from deepity.layers.base import Layer
-from deepity.program.tensor import Shape, Tensor
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -8,7 +8,7 @@ from typing import Any
 
 from deepity.errors import one_of
 from deepity.graphs.graph import Edge
-from deepity.graphs.taps import Merger
+from deepity.graphs.splitters import Merger
 from deepity.graphs.wiring import Wiring
 
 

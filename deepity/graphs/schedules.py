@@ -10,18 +10,18 @@ from deepity.graphs.wiring import Wiring
 
 SCHEDULES = ("tree", "chain")
 
+# (a, b, lag): b's update reads a as it was `lag` timesteps ago. None leaves the lag to the order.
+Influence = tuple[str, str, int | None]
+
 
 class Schedule:
     """The order in which a network's states move within one timestep.
 
     In a "tree" they all move at once, reading the previous timestep. In a "chain" they move in
-    topological order, and each reads the newest values. `influences` lists each (a, b, lag) for
-    which b's update reads a as it was `lag` timesteps ago; None leaves the lag to the order.
+    topological order, and each reads the newest values.
     """
 
-    def __init__(
-        self, name: str, wiring: Wiring, influences: Iterable[tuple[str, str, int | None]]
-    ) -> None:
+    def __init__(self, name: str, wiring: Wiring, influences: Iterable[Influence]) -> None:
         self.name = one_of("schedule", name, SCHEDULES)
         self.wiring = wiring
         self.order = [state for state in wiring.states if state not in wiring.inputs]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from deepity.compiler.autodiff.gradients import placeholder
+from deepity.compiler.ir.node import tracing
+from deepity.compiler.trace.batch import zero_samples
+from deepity.compiler.trace.tensor import Shape
 from deepity.errors import suggestion
 from deepity.graphs.graph import Edge, Graph, Merge, checked_layer
 from deepity.graphs.shapes import merged, probe
-from deepity.graphs.taps import Item, Merger, Splitter
+from deepity.graphs.splitters import Item, Merger, Splitter
 from deepity.layers.base import Layer
 from deepity.layers.linear import Linear
-from deepity.program.batch import zero_rows
-from deepity.program.gradients import placeholder
-from deepity.program.node import tracing
-from deepity.program.tensor import Shape
 
 INPUT, OUTPUT = "input", "output"
 
@@ -97,7 +97,7 @@ def _merged_shape(index: int, merger: Merger, stream: Shape, fed_back: Shape) ->
         fed_back = probe(f"{index}.{inner}", layer, fed_back)[0]
     with tracing():
         parts = {"the stream": stream, repr(merger): fed_back}
-        traced = {name: placeholder(zero_rows(shape)) for name, shape in parts.items()}
+        traced = {name: placeholder(zero_samples(shape)) for name, shape in parts.items()}
         return merged(f"merger{index}", merger.op, traced).dims
 
 

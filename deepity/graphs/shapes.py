@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
+from deepity.compiler.autodiff.gradients import placeholder
+from deepity.compiler.ir.node import tracing
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.batch import variable, zero_samples
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.graphs.graph import Merge
 from deepity.layers.base import Layer, Parameter
-from deepity.program import ops
-from deepity.program.batch import variable, zero_rows
-from deepity.program.gradients import placeholder
-from deepity.program.node import tracing
-from deepity.program.tensor import Shape, Tensor
 
 
 def probe(key: str, layer: Layer, shape: Shape) -> tuple[Shape, dict[str, Parameter]]:
@@ -20,7 +20,7 @@ def probe(key: str, layer: Layer, shape: Shape) -> tuple[Shape, dict[str, Parame
         parameters = layer.parameters(shape)
         with tracing():
             weights = {name: variable(name, tuple(p.shape)) for name, p in parameters.items()}
-            x = placeholder(zero_rows(shape))
+            x = placeholder(zero_samples(shape))
             y, again = (layer.forward(x, **weights) for _ in range(2))
         if not isinstance(y, Tensor) or not y.batched or not y.dims:
             raise ValueError(f"It must return an array of shape (batch, ...), not {y!r}.")

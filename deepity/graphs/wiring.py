@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from deepity.compiler.autodiff.gradients import placeholder
+from deepity.compiler.ir.node import Node, tracing
+from deepity.compiler.passes.row_orders import wanted_orders
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.batch import variable, zero_samples
+from deepity.compiler.trace.tensor import Tensor
 from deepity.errors import one_of
 from deepity.graphs.graph import Edge, Graph
 from deepity.graphs.shapes import merged, probe
-from deepity.graphs.taps import Item
+from deepity.graphs.splitters import Item
 from deepity.layers.base import Parameter
-from deepity.program import ops
-from deepity.program.batch import variable, zero_rows
-from deepity.program.gradients import placeholder
-from deepity.program.node import Node, tracing
-from deepity.program.row_orders import wanted_orders
-from deepity.program.tensor import Tensor
 
 # The value that an edge takes from its source, which is a state.
 Read = Callable[[Edge], Tensor]
@@ -91,7 +91,7 @@ class Wiring:
                 parts[edge.name] = x
             elif node.merge == "concat":
                 parts[edge.name] = ops.zeros_like(x)
-        total = merged(name, node.merge, parts) if parts else zero_rows(node.shape)
+        total = merged(name, node.merge, parts) if parts else zero_samples(node.shape)
         return node.activation.forward(total) if node.activation else total
 
     def _forward_order(self) -> list[str]:
@@ -158,7 +158,9 @@ class Wiring:
         drives = []
         with tracing():
             weights = self.weights()
-            states = {name: placeholder(zero_rows(self.nodes[name].shape)) for name in self.states}
+            states = {
+                name: placeholder(zero_samples(self.nodes[name].shape)) for name in self.states
+            }
             for name, node in self.nodes.items():
                 if node.activation and node.activation.parameters(node.shape):
                     raise ValueError(f"The activation of {name!r} has weights: put it on an edge.")

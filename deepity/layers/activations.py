@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.tensor import Tensor
 from deepity.layers.base import Layer
-from deepity.program import ops
-from deepity.program.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ReLU(Layer):
     """max(x, 0)."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.maximum(x, 0)
+        return ops.larger(x, 0)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class HardTanH(Layer):
     """x, clipped to [-1, 1]."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.clip(x, -1, 1)
+        return ops.smaller(ops.larger(x, -1), 1)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import shape_of
-from deepity.program.tensor import Shape, Tensor
 
 Initializer = Callable[[np.random.Generator, Shape], NDArray[Any]]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from deepity.compiler.trace.images import Sizes, channels_of, conv2d, conv_transpose2d, pair
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of, whole_number
 from deepity.layers.base import Layer, Parameter
-from deepity.program.images import Sizes, channels_of, conv2d, conv_transpose2d, pair
-from deepity.program.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import whole_number
 from deepity.layers.base import Layer, Parameter
-from deepity.program.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.images import Sizes, avg_pool2d, channels_of, conv2d, max_pool2d, pair
+from deepity.compiler.trace.tensor import Tensor
 from deepity.errors import real_number, whole_number
 from deepity.layers.base import Layer
 from deepity.memory import require_memory
-from deepity.program import ops
-from deepity.program.images import Sizes, avg_pool2d, channels_of, conv2d, max_pool2d, pair
-from deepity.program.tensor import Tensor
 
 
 @dataclass(frozen=True)

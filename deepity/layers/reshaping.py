@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import whole_number
 from deepity.layers.base import Layer
-from deepity.program.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)

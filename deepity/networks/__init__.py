@@ -1,1 +1,1 @@
-"""The networks that users hold: each joins a graph, a schedule, a rule and a back end."""
+"""The classes that users hold. Each has a model, an executor to run it, and little else."""

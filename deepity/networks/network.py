@@ -1,138 +1,381 @@
-"""What every kind of network has, and the way from a user's arrays to its programs."""
+"""What every kind of network can do."""
 
 from __future__ import annotations
 
-import math
-from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deepity.backends.base import Array
-from deepity.checkpoints.files import FilePath
-from deepity.checkpoints.networks import save
-from deepity.networks.columns import column_names, with_columns
-from deepity.networks.copies import Copies
-from deepity.networks.core import OptionsT
-from deepity.networks.inputs import Batch, Data, Frames, Given, by_node, shaped
-from deepity.training.fit import fit
+from deepity.analysis.response import Response, response
+from deepity.analysis.summary import summary
+from deepity.backends.base import Array, Backend
+from deepity.checkpoints.files import FilePath, read, refusing
+from deepity.checkpoints.networks import save, snapshot_in
+from deepity.checkpoints.snapshots import Design, Progress, Snapshot
+from deepity.errors import whole_number
+from deepity.graphs.graph import Graph
+from deepity.graphs.lesions import edges_meant
+from deepity.graphs.schedules import Schedule
+from deepity.graphs.wiring import Wiring
+from deepity.rules.model import Model
+from deepity.runtime.devices import backend_for
+from deepity.runtime.executor import Executor
+from deepity.runtime.inputs import Batch
+from deepity.runtime.ranks import TrainingStep
+from deepity.runtime.reader import Reader
+from deepity.training.fit import History, fit
+from deepity.training.trainee import Trainee
 
-QUERY_ELEMENTS = 2**22  # of states, in one chunk of a long query
+M = TypeVar("M", bound=Model[Any])
+P = ParamSpec("P")
 
 
-class Network(Copies[OptionsT]):
-    """The base of `PCN` and `FeedbackNet`."""
+def _as_method(
+    train: Callable[Concatenate[Trainee, P], History],
+) -> Callable[Concatenate[Network[Any], P], History]:
+    @wraps(train)
+    def method(self: Network[Any], /, *args: P.args, **options: P.kwargs) -> History:
+        return train(self._trainee(self._reader.data), *args, **options)
+
+    return method
+
+
+class Network(ABC, Generic[M]):
+    """The base of `PCN` and `FeedbackNet`.
+
+    Copies and checkpoints are made without a subclass's __init__, so any attribute that it sets
+    needs a default on the class.
+    """
+
+    _model_type: type[M]
+    _default_options: ClassVar[dict[str, Any]] = {}
+    _default_schedule: ClassVar[str] = "tree"
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        schedule: str | None,
+        device: str | Backend,
+        dtype: Any,
+        fuse: bool,
+        batch_size: int,
+    ) -> None:
+        schedule = self._default_schedule if schedule is None else schedule
+        options = self._model_type.options_type.named(self._default_options)
+        self._model = self._model_type.of(wiring, schedule, options)
+        self.batch_size = whole_number("batch_size", batch_size)
+        self._executor = Executor(self._model, device, dtype, fuse)
+        self._reader = Reader(wiring, self._executor)
+        self._is_configured = False
+        self._resume()
+
+    # What each kind of network supplies
 
     @abstractmethod
-    def _try_step(self, batch: Batch, steps: int | None) -> Array:
-        """Queue one update. The result is its energy; or NaN, if it was refused and not made."""
+    def _resume(self, **remembered: Any) -> None:
+        """Start the part that controls its steps, afresh or from what was `_remembered`."""
 
     @abstractmethod
-    def _step(self, batch: Batch, steps: int | None) -> float:
-        """Make one update, or raise the reason why it cannot be made."""
+    def _remembered(self) -> dict[str, Any]:
+        """That part's state, under its names in a checkpoint."""
 
     @abstractmethod
-    def predict(self, X: Any, steps: int | None = None) -> Any:
-        """The outputs for these inputs."""
+    def _outputs(self, batch: Batch, steps: int | None = None) -> dict[str, Array]:
+        """Each output, as "state/<node>"."""
 
-    fit = fit
+    @abstractmethod
+    def _attempt(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> Array:
+        """See `Trainee`, for `_update` too."""
+
+    @abstractmethod
+    def _update(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> float: ...
+
+    @abstractmethod
+    def _history(
+        self, clamp: Mapping[str, Any], steps: int, disturbance: Mapping[str, Any], seed: int
+    ) -> dict[str, NDArray[Any]]:
+        """Every state before each step and after the last, as (steps + 1, batch, ...).
+
+        Each disturbance is added to its state's stored value, and to each new one.
+        """
+
+    # What it is
+
+    wiring: Wiring = property(lambda self: self._model.wiring)  # type: ignore[assignment]
+    schedule: Schedule = property(lambda self: self._model.schedule)  # type: ignore[assignment]
+    options: Any = property(lambda self: self._model.options)
+    frozen: tuple[str, ...] = property(lambda self: self._model.frozen)  # type: ignore[assignment]
+    device: Any = property(lambda self: self._executor.device)
+    dtype: Any = property(lambda self: self._executor.dtype)
+    fuse: Any = property(lambda self: self._executor.fuse)
+
+    @property
+    def graph(self) -> Graph:
+        """A copy of the network's graph."""
+        return self.wiring.graph.copy()
+
+    def summary(self, steps: int | None = None) -> str:
+        """Tables of the states and edges, to print: shapes, latencies, parameter counts, and the
+        edges that can get no gradient, at all or within `steps` steps of training."""
+        steps = None if steps is None else whole_number("steps", steps, least=0)
+        return summary(type(self).__name__, self._model, steps)
+
+    def __str__(self) -> str:
+        return self.summary()
+
+    # Options
+
+    def configure(self, **options: Any) -> Self:
+        """Choose how the network learns, draw its weights, and return it."""
+        with self._executor.lock:
+            if self._executor.is_trained:
+                raise RuntimeError(
+                    "This network has been trained or loaded, and configure would erase its "
+                    "weights. Use the set_ methods, or reinitialize() first."
+                )
+            before = self._model
+            unstated = self._default_options if self._is_configured else vars(before.options)
+            self._model = before.with_options(before.options_type.named(unstated | options))
+            try:
+                self.reinitialize(self.options.seed)
+            except BaseException:
+                self._model = before
+                raise
+            self._is_configured = True
+        return self
+
+    def reinitialize(self, seed: int | None = None) -> Self:
+        """Draw new weights and forget all training. Without a seed, the random stream goes on."""
+        with self._executor.lock:
+            self._executor.initialize(self._model, seed)
+            self._reader.columns = {}
+            self._resume()
+        return self
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self.options.learning_rate)
+
+    def set_learning_rate(self, rate: float) -> None:
+        self._set_rate("learning_rate", rate)
+
+    def set_use_cross_entropy(self, use: bool = True) -> None:
+        self._set(use_cross_entropy=use)
+
+    def _set(self, **options: Any) -> None:
+        with self._executor.lock:
+            self._model = self._model.with_options(replace(self.options, **options))
+
+    def _set_rate(self, name: str, rate: float | None) -> None:
+        with self._executor.lock:
+            self._model = self._model.with_rate(name, rate)
+
+    # Weights
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Copies of the weights. For a list of layers, keys and layouts are PyTorch's."""
+        return self._executor.read(self._model, {key: key for key in self.wiring.parameters})
+
+    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        """Replace every weight. Nothing changes unless all of them fit."""
+        missing = [key for key in self.wiring.parameters if key not in weights]
+        arrays = self._executor.like_parameters(weights)
+        if missing:
+            raise ValueError(f"The weights lack {', '.join(map(repr, missing))}.")
+        with self._executor.lock:
+            workspace = self._executor.ready(self._model)
+            for key, array in arrays.items():
+                workspace.write(key, array)
+            self._executor.is_trained = True
+
+    def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
+        """Take one optimiser step on these gradients, keyed as `gradients` gives them."""
+        self._executor.apply(self._model, self._executor.like_parameters(gradients))
+
+    def freeze(self, *edges: Any) -> None:
+        """Stop these edges' weights from learning or decaying; with none named, every edge's.
+
+        Edges are named as for `lesion`.
+        """
+        self._set_frozen(edges, True)
+
+    def unfreeze(self, *edges: Any) -> None:
+        """Let these edges learn again; with none named, every edge."""
+        self._set_frozen(edges, False)
+
+    def _set_frozen(self, edges: Sequence[Any], frozen: bool) -> None:
+        every = self.wiring.edges
+        named = set(edges_meant(self.wiring, edges, whole_way=True) if edges else every)
+        with self._executor.lock:
+            chosen = named.union(self.frozen) if frozen else set(self.frozen) - named
+            self._model = replace(self._model, frozen=tuple(x for x in every if x in chosen))
+
+    # Training and queries
+
+    fit = _as_method(fit)
+
+    def _trainee(self, read: Callable[..., Any], **settings: Any) -> Trainee:
+        self._executor.ready(self._model)
+        return Trainee(
+            self,
+            self._executor,
+            read,
+            self._reader.chunk_size,
+            self._outputs,
+            partial(self._attempt, **settings),
+            partial(self._update, **settings),
+            self._snapshot,
+            self._restore,
+            settings,
+        )
+
+    def _predict(self, X: Any, steps: int | None) -> Any:
+        reader = self._reader
+        return reader.data(X).gathered(self._outputs, steps, reader.outputs, reader.chunk_size)
+
+    # Information flow
+
+    def response(
+        self, node: str, X: Any = None, steps: int | None = None, size: float = 0.1, seed: int = 0
+    ) -> Response:
+        """Disturb `node`, and measure how much every state changes at each timestep.
+
+        The network runs twice from its usual start, in float64, with only X held (by default,
+        random rows). The second time, a fixed random vector of root mean square `size` is added
+        to the node's stored value and to each new one. By default there are enough `steps` for
+        it to arrive everywhere that it can.
+        """
+        twin = self._copy(dtype="float64")
+        return response(self.schedule, twin._reader.data, twin._history, node, X, steps, size, seed)
+
+    @contextmanager
+    def lesion(self, *edges: Any) -> Iterator[Self]:
+        """Silence edges within a `with` block. Their weights are kept, and do not learn.
+
+        Name each by its name, by the two states that it joins ("a->b"), or by its Merger. It
+        drops out of its merge; in a concatenation, it leaves zeros.
+        """
+        intact = self._model
+        self._model = intact.lesioned(edges_meant(self.wiring, edges))
+        try:
+            yield self
+        finally:
+            self._model = replace(self._model, wiring=intact.wiring, schedule=intact.schedule)
+
+    # Copies
+
+    def to(self, device: str | Backend) -> Self:
+        """Move the network, with its training state, and return it."""
+        executor = self._executor
+        with executor.lock:
+            variables = executor.read(self._model) if executor.has_weights else {}
+            executor.use(executor.workspace_of(variables, device), device)
+        return self
+
+    def with_schedule(self, schedule: str) -> Self:
+        """The same network, with a copy of its weights and training state, on this schedule."""
+        self._require_intact()
+        return self._with_attributes(self._copy(schedule=schedule), {})
 
     def save(self, path: FilePath) -> None:
         """Write the network and its training state to one file, which `deepity.load` opens."""
-        save(self, path)
+        save(self._snapshot(), path)
 
-    @cached_property
-    def _labels(self) -> dict[str, str]:
-        """The user's name for each argument, such as X for "clamp/input"."""
-        return {
-            f"{role}/{name}": what if len(names) == 1 else f"{what}[{name!r}]"
-            for what, names in (("X", self.wiring.inputs), ("Y", self.wiring.outputs))
-            for name in names
-            for role in ("clamp", "frames")
-        }
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assembled, (self._snapshot(), self.device), self._added_attributes()
 
-    def _data(
-        self,
-        X: Any,
-        Y: Any = None,
-        whose: str = "",
-        also: Mapping[str, Given] = {},
-        to_learn: bool = False,
-    ) -> Data:
-        """X and Y, checked but not yet converted. `whose` goes before their names in errors."""
-        given = {}
-        for what, values, names in (("X", X, self.wiring.inputs), ("Y", Y, self.wiring.outputs)):
-            if what == "X" or values is not None:
-                for name, x in by_node(whose + what, values, names).items():
-                    if type(x) is np.ndarray:
-                        key = "clamp/" + name
-                    else:
-                        key = ("frames/" if type(x) is Frames else "clamp/") + name
-                        x = self._in_column_order(name, x, whose + self._labels[key], to_learn)
-                    shape = self.wiring.nodes[name].shape
-                    given[key] = Given(whose + self._labels[key], x, shape, classes=what == "Y")
-        return Data(self._workspace, {**given, **also})
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._with_attributes(self._copy(), memo)
 
-    def _in_column_order(self, node: str, values: Any, what: str, to_learn: bool = False) -> Any:
-        """A table for this node, with its columns as in the first that the network learned from."""
-        is_open = to_learn and not (self._trained and node in self._columns)
-        if is_open and len(names := column_names(values)) == self.wiring.nodes[node].shape[0]:
-            self._ready()  # now, since drawing the weights forgets the columns
-            self._columns = {**self._columns, node: names}
-        return with_columns(what, values, self._columns[node]) if node in self._columns else values
+    def _copy(self, **design: Any) -> Self:
+        snapshot = self._snapshot(may_be_lesioned=True)
+        twin: Self = _assembled(
+            replace(snapshot, design=replace(snapshot.design, **design)), self.device
+        )
+        twin._model = twin._model.lesioned(self.wiring.cut)
+        return twin
 
-    def _batch(self, X: Any, Y: Any = None) -> Batch:
-        """X and Y as a program's arguments."""
-        if ends := self._sole_ends:
-            x, y = self._plain_rows(X, ends[0]), self._plain_rows(Y, ends[1])
-            if x is not None and y is not None and len(x) == len(y):
-                return {"clamp/" + ends[0]: x, "clamp/" + ends[1]: y}
-        return self._data(X, Y, to_learn=True).whole()
+    def _with_attributes(self, twin: Self, memo: dict[int, Any]) -> Self:
+        vars(twin).update(copy.deepcopy(self._added_attributes(), memo | {id(self): twin}))
+        return twin
 
-    def _outputs(self, X: Any, query: Callable[[Batch], Mapping[str, Array]]) -> Any:
-        """The outputs that `query` gives for X."""
-        if ends := self._sole_ends:
-            x = self._plain_rows(X, ends[0])
-            if x is not None and len(x) <= self._chunk_rows:
-                rows = self._workspace.returning(like=x)(query({"clamp/" + ends[0]: x})[ends[1]])
-                return shaped(rows, self.wiring.nodes[ends[1]].shape)
-        return self._answers(self._data(X), query)
+    def _added_attributes(self) -> dict[str, Any]:
+        """The public attributes that a subclass or a user has added."""
+        return {name: x for name, x in vars(self).items() if name[0] != "_"}
 
-    @cached_property
-    def _sole_ends(self) -> tuple[str, ...]:
-        """The input and the output, if there is one of each."""
-        inputs, outputs = self.wiring.inputs, self.wiring.outputs
-        return inputs + outputs if len(inputs) == len(outputs) == 1 else ()
+    def _require_intact(self) -> None:
+        if self.wiring.cut:
+            raise RuntimeError("This would lose the lesion. Do it outside the `with` block.")
 
-    def _plain_rows(self, values: Any, node: str) -> Array | None:
-        """An array as a program takes it, if it needs no converting. That is quick to tell."""
-        workspace, shape = self._workspace, self.wiring.nodes[node].shape
-        if (
-            type(values) in (np.ndarray, workspace.array_type)
-            and values.dtype == workspace.dtype
-            and values.shape[1:] == shape
-            and len(values)
-        ):
-            return values if len(shape) == 1 else values.reshape(len(values), -1)
-        return None
+    def _snapshot(self, may_be_lesioned: bool = False) -> Snapshot:
+        if not may_be_lesioned:
+            self._require_intact()
+        executor, wiring = self._executor, self.wiring
+        ends = wiring.inputs, wiring.outputs, wiring.layers
+        design = Design(self.graph, *ends, self.schedule.name, self.dtype, self.batch_size)
+        with executor.lock:
+            progress = Progress(
+                dict(vars(self.options)),
+                executor.read(self._model),
+                executor.rng.bit_generator.state,
+                {
+                    "frozen": self.frozen,
+                    "columns": dict(self._reader.columns),
+                    **self._remembered(),
+                },
+                self._is_configured,
+                executor.is_trained,
+            )
+        return Snapshot(type(self), design, progress, bool(self.fuse))
 
-    def _answers(
-        self,
-        data: Data,
-        query: Callable[[Batch], Mapping[str, Array]],
-        names: Sequence[str] | None = None,
-    ) -> Any:
-        """The values that `query` gives these nodes, by default the outputs, a chunk at a time.
+    def _restore(self, progress: Progress) -> None:
+        """Nothing changes unless all of it fits this network."""
+        executor, attributes = self._executor, dict(progress.attributes)
+        options = self._model.options_type.named(dict(progress.options))
+        model = replace(self._model, options=options, frozen=attributes.pop("frozen", ()))
+        columns, rng = attributes.pop("columns", {}), np.random.default_rng()
+        rng.bit_generator.state = progress.random_state
+        for key, parameter in self.wiring.parameters.items():
+            if progress.variables[key].shape != parameter.shape:
+                raise ValueError(f"its {key!r} does not have the shape that its layer takes.")
+        workspace = executor.workspace_of(dict(progress.variables), self.device)
+        with executor.lock:
+            self._resume(**attributes)
+            executor.use(workspace, self.device)
+            executor.rng, executor.has_weights, executor.is_trained = rng, True, progress.is_trained
+            self._model, self._reader.columns = model, columns
+            self._is_configured = progress.is_configured
 
-        With several nodes the result is a dict.
-        """
-        shapes = {name: self.wiring.nodes[name].shape for name in names or self.wiring.outputs}
-        answers = data.gathered(query, shapes, self._chunk_rows)
-        return answers if len(answers) != 1 else answers.popitem()[1]
 
-    @cached_property
-    def _chunk_rows(self) -> int:
-        elements = sum(math.prod(node.shape) for node in self.wiring.nodes.values())
-        return min(4096, max(32, QUERY_ELEMENTS // elements))
+def load(
+    path: FilePath,
+    device: str | Backend = "cpu",
+    custom: Mapping[str, Any] | Iterable[Any] = (),
+    fuse: bool | None = None,
+) -> Any:
+    """The network in this file, with its training state, on `device`.
+
+    A file holds no code. `custom` supplies the classes and functions of your own that the network
+    uses, as a list or by name. `fuse` is as it was saved, unless it is given.
+    """
+    description, arrays = read(path)
+    fuse = bool(description.get("fuse")) if fuse is None else fuse
+    backend_for(device, fuse)  # a bad device is no fault of the file's
+    with refusing(path):
+        return _assembled(replace(snapshot_in(description, arrays, custom), fuse=fuse), device)
+
+
+def _assembled(snapshot: Snapshot, device: str | Backend) -> Any:
+    net, design = snapshot.kind.__new__(snapshot.kind), snapshot.design
+    wiring = Wiring(design.graph, design.inputs, design.outputs, design.layers)
+    settings = design.schedule, device, design.dtype, snapshot.fuse, design.batch_size
+    Network.__init__(net, wiring, *settings)
+    net._restore(snapshot.progress)
+    return net

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from deepity.errors import one_of, shape_of, whole_number
-from deepity.networks.samples import real_array
 from deepity.plot.style import FORWARD, count_along_x, new_axes, plain
+from deepity.runtime.samples import real_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from deepity.networks.flow import Response
-    from deepity.networks.settled import Settled
+    from deepity.analysis.response import Response
+    from deepity.runtime.settled import Settled
 
 
 def flow(

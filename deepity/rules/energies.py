@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.tensor import Tensor
 from deepity.errors import one_of, real_number
-from deepity.program import ops
-from deepity.program.tensor import Tensor
 
 
 class Energy(ABC):

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import re
 from dataclasses import dataclass, fields, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from deepity.errors import one_of, real_number, refuse, suggestion, whole_number
 from deepity.layers.base import Initializer
-from deepity.rules.optimizers import Optimizer, as_optimizer
+from deepity.optimizers import Optimizer, as_optimizer
+
+T = TypeVar("T")
 
 INITS = ("forward", "zeros", "random")
 FEEDBACKS = ("transpose", "random", "direct")
 RULES = ("pc", "backprop")
+RATES = (
+    "learning_rate",
+    "inference_rate",
+    "feedback_rate",
+)  # given at each call, never compiled in
 # The options that mean something only where states settle in training.
 SETTLING_OPTIONS = (
     *("init", "feedback", "precision_rate", "nudge", "noise"),
@@ -54,11 +60,10 @@ class Options:
                 raise TypeError(f"Unknown option {name!r}. {suggestion(name, known)}")
         return cls(**options)
 
-    def with_rate(self, name: str, rate: float) -> Self:
+    def with_rate(self, name: str, rate: float | None) -> Self:
         """A copy with one rate changed, quick enough to make for every batch."""
-        changed = copy.copy(self)
-        vars(changed)[name] = real_number(name, rate)
-        return changed
+        is_automatic = rate is None and name == "inference_rate"
+        return copy_with(self, name, None if is_automatic else real_number(name, rate))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,10 +107,6 @@ class PCOptions(Options):
         if self.feedback != "direct":
             refuse(self.chosen("feedback_rate", "psi_optimizer"), "needs feedback='direct'.")
 
-    @property
-    def draws_noise(self) -> bool:
-        return self.init == "random" or self.noise > 0
-
     def chosen(self, *names: str) -> list[str]:
         """Those of these options that are not at their defaults, as "name=value"."""
         values = {name: getattr(self, name) for name in names}
@@ -119,6 +120,14 @@ class PCOptions(Options):
         """The options that train the same network by this rule."""
         dropped = (*SETTLING_OPTIONS, "feedback_rate", "psi_optimizer") if rule != "pc" else ()
         return replace(self, rule=rule, **{name: getattr(PCOptions, name) for name in dropped})
+
+
+def copy_with(frozen: T, name: str, value: Any) -> T:
+    """As `dataclasses.replace`, but it checks nothing, and keeps whatever has been cached."""
+    changed = object.__new__(type(frozen))
+    vars(changed).update(vars(frozen))
+    vars(changed)[name] = value
+    return changed
 
 
 def distribution(text: str) -> Initializer:

@@ -1,7 +1,6 @@
 """The training loop and what it takes."""
 
 from deepity.training.lr_schedules import CosineDecay, LinearDecay, StepDecay
-from deepity.training.ranks import mpi_rank
 from deepity.training.sources import Source
 
-__all__ = ["CosineDecay", "LinearDecay", "Source", "StepDecay", "mpi_rank"]
+__all__ = ["CosineDecay", "LinearDecay", "Source", "StepDecay"]

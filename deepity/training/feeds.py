@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from deepity.networks.inputs import Batch, Data, row_count, rows_of
-from deepity.networks.samples import Frames
-from deepity.training.ranks import Ranks, Share
+from deepity.runtime.inputs import Batch, Data, sample_count, samples_in
+from deepity.runtime.ranks import Ranks, Share
+from deepity.runtime.samples import Frames
 from deepity.training.sources import Rows, Source
 
 GATHERED_AT_ONCE = 2**17  # elements: enough to repay the call, and few enough to stay in cache
@@ -65,12 +65,12 @@ class _NumberedFeed(Feed):
         for first in range(start * self.size, self.rows, self.size):
             batch = order[first : first + self.size]
             share = self.ranks.share_of(len(batch))
-            yield batch[share.rows], share
+            yield batch[share.samples], share
 
 
 class ArrayFeed(_NumberedFeed):
     def __init__(self, data: Data, size: int, shuffle: bool, ranks: Ranks) -> None:
-        super().__init__(data.rows, size, shuffle, ranks)
+        super().__init__(data.count, size, shuffle, ranks)
         data.require_finite()
         self.identity["data"] = _fingerprint(data)
         data.make_resident()
@@ -79,14 +79,14 @@ class ArrayFeed(_NumberedFeed):
     def epoch(self, number: int = 0, seed: int = 0, start: int = 0) -> Shares:
         elements = GATHERED_AT_ONCE * self.data.workspace.queue_depth
         plan = self._plan(seed, start)
-        while block := list(islice(plan, 1 + elements // (self.size * self.data.row_elements))):
+        while block := list(islice(plan, 1 + elements // (self.size * self.data.sample_elements))):
             gathered, first = self.data.take(np.concatenate([rows for rows, _ in block])), 0
             for rows, share in block:
-                yield rows_of(gathered, slice(first, first + len(rows))), share
+                yield samples_in(gathered, slice(first, first + len(rows))), share
                 first += len(rows)
 
     def checksum(self) -> int:
-        size = 1 + GATHERED_AT_ONCE // self.data.row_elements
+        size = 1 + GATHERED_AT_ONCE // self.data.sample_elements
         return _checksum(batch for _, batch in self.data.chunks(size))
 
 
@@ -104,10 +104,10 @@ class SourceFeed(_NumberedFeed):
         pairs = self.source.batches((rows for rows, _ in plan), seed)
         with closing(pairs) if isinstance(pairs, Generator) else nullcontext():
             for index, (pair, (rows, share)) in enumerate(zip(pairs, plan, strict=True), start):
-                batch = _checked(self.read, pair, index).whole()
-                if row_count(batch) != len(rows):
+                batch = _checked(self.read, pair, index).take()
+                if sample_count(batch) != len(rows):
                     raise ValueError(
-                        f"{type(self.source).__name__} gave {row_count(batch)} rows for batch "
+                        f"{type(self.source).__name__} gave {sample_count(batch)} rows for batch "
                         f"{index}, but was asked for {len(rows)}."
                     )
                 yield batch, share
@@ -138,17 +138,17 @@ class IterableFeed(Feed):
     def checksum(self) -> int | None:
         if not isinstance(self.pairs, list | tuple):
             return None
-        return _checksum(_checked(self.read, x, i).whole() for i, x in enumerate(self.pairs))
+        return _checksum(_checked(self.read, x, i).take() for i, x in enumerate(self.pairs))
 
     def _share(self, data: Data, index: int) -> tuple[Batch, Share]:
         if getattr(self.sampler, "num_replicas", 1) == self.ranks.size > 1:
             self._agree("a share", index)
-            sizes = self.ranks.gather(data.rows)
-            return data.whole(), Share(sum(sizes[: self.ranks.rank]), data.rows, sum(sizes))
+            sizes = self.ranks.gather(data.count)
+            return data.take(), Share(sum(sizes[: self.ranks.rank]), data.count, sum(sizes))
         if self.ranks.size > 1:
             self._agree(_fingerprint(data), index)
-        share = self.ranks.share_of(data.rows)
-        return data.take(share.rows), share
+        share = self.ranks.share_of(data.count)
+        return data.take(share.samples), share
 
     def _agree(self, batch: Any, index: int) -> None:
         if len(set(self.ranks.gather(batch))) > 1:
@@ -202,7 +202,7 @@ def _checked(read: Read, item: Any, index: int) -> Data:
 
 def _fingerprint(data: Data) -> int:
     """A checksum of a few rows, spread through the data."""
-    rows = np.linspace(0, data.rows - 1, min(data.rows, FINGERPRINTED_ROWS)).astype(np.int64)
+    rows = np.linspace(0, data.count - 1, min(data.count, FINGERPRINTED_ROWS)).astype(np.int64)
     return _checksum([data.take(rows)])
 
 

@@ -5,40 +5,31 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from deepity.errors import one_of, real_number, whole_number
-from deepity.networks.inputs import Batch, Data
+from deepity.runtime.inputs import Batch
+from deepity.runtime.ranks import ALONE, Ranks, TrainingStep, launched_ranks
 from deepity.training.feeds import Feed, IterableFeed, Shares, feed_of
 from deepity.training.interrupts import HeldInterrupt
 from deepity.training.lr_schedules import LRSchedule, as_lr_schedule
-from deepity.training.ranks import ALONE, Ranks, Turn, launched_ranks
 from deepity.training.reports import Report, report_for
 from deepity.training.resuming import Bookmark, History, Place, require_same
+from deepity.training.trainee import Trainee
 from deepity.training.validation import validated, validation_feed
-
-if TYPE_CHECKING:
-    from deepity.networks.network import Network
 
 __all__ = ["Callback", "History", "fit"]
 
-Callback = Callable[["Network[Any]", History], bool | None]
-
-
-class Task(NamedTuple):
-    """X, as a kind of network with options of its own hands it on to `fit`."""
-
-    X: Any
-    prepare: Callable[[Any, Any], tuple[Any, Any]] = lambda X, Y: (X, Y)  # for every X and Y
-    step_options: Mapping[str, Any] = {}
+Callback = Callable[[Any, History], bool | None]
 
 
 def fit(
-    net: Network[Any],
+    net: Trainee,
     X: Any,
     Y: Any = None,
     epochs: int = 1,
@@ -67,7 +58,6 @@ def fit(
     seconds (300). If it exists, training goes on from it. Under `mpiexec` the ranks share each
     batch, unless `parallel` is False.
     """
-    X, prepare, step_options = X if isinstance(X, Task) else Task(X)
     for name, flag in (("shuffle", shuffle), ("progress", progress), ("parallel", parallel)):
         one_of(f"value for {name}", flag, (True, False))
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
@@ -75,21 +65,18 @@ def fit(
     if checkpoint is None and checkpoint_every is not None:
         raise ValueError("checkpoint_every needs checkpoint=, the file to save to.")
     epochs = whole_number("epochs", epochs)
-    size = net.batch_size if batch_size is None else whole_number("batch_size", batch_size)
+    size = net.network.batch_size if batch_size is None else whole_number("batch_size", batch_size)
     initial_lr = None if initial_lr is None else real_number("initial_lr", initial_lr)
     decay_rate, schedule = real_number("decay_rate", decay_rate), as_lr_schedule(lr_schedule)
 
-    def read(X: Any, Y: Any) -> Data:
-        return net._data(*prepare(X, Y), to_learn=True)
-
     ranks = launched_ranks() if parallel else ALONE
     with ranks.failing_together():
-        feed = feed_of(read, X, Y, size, bool(shuffle), ranks)
-        held_out = None if validation is None else validation_feed(net, validation, prepare, ranks)
+        feed = feed_of(partial(net.read, to_learn=True), X, Y, size, bool(shuffle), ranks)
+        held_out = None if validation is None else validation_feed(net, validation, ranks)
         _check_iterables(feed, held_out, epochs, batch_size, lr_schedule)
         settings = {
             **feed.identity,
-            **step_options,
+            **net.settings,
             "steps": steps,
             "initial_lr": initial_lr,
             "decay_rate": decay_rate,
@@ -102,11 +89,13 @@ def fit(
         if checkpoint is not None and not ranks.rank:
             settings["checksum of the data"] = feed.checksum()
         bookmark = Bookmark(net, checkpoint, checkpoint_every, settings, ranks)
-        place = bookmark.open(net.learning_rate if initial_lr is None else initial_lr, epochs)
+        place = bookmark.open(
+            net.network.learning_rate if initial_lr is None else initial_lr, epochs
+        )
         report = report_for(progress, ranks, epochs, feed.batches, place)
         with closing(bookmark), closing(report):
             parts = (feed, held_out, ranks, bookmark, place, report)
-            _Loop(net, *parts, epochs, decay_rate, schedule, steps, step_options).run(callbacks)
+            _Loop(net, *parts, epochs, decay_rate, schedule, steps).run(callbacks)
     return place.history
 
 
@@ -127,7 +116,7 @@ def _check_iterables(
 
 @dataclass
 class _Loop:
-    net: Network[Any]
+    net: Trainee
     feed: Feed
     held_out: Feed | None
     ranks: Ranks
@@ -138,7 +127,6 @@ class _Loop:
     decay_rate: float
     schedule: LRSchedule
     steps: int | None
-    step_options: Mapping[str, Any]
 
     def run(self, callbacks: Sequence[Callback]) -> None:
         place = self.place
@@ -155,7 +143,7 @@ class _Loop:
         """Whether it got to the end."""
         place, self._clock = self.place, time.perf_counter()
         if place.seed is None:
-            place.seed = int(self.net._rng.integers(2**63)) if self.feed.is_random else 0
+            place.seed = int(self.net.executor.rng.integers(2**63)) if self.feed.is_random else 0
         with closing(self.feed.epoch(place.epoch, place.seed, place.batch)) as shares:
             while self._train_on(shares):
                 self._count_time()
@@ -168,31 +156,27 @@ class _Loop:
     def _train_on(self, shares: Shares) -> int:
         """Take as many steps as the device can queue, and tell how many there were."""
         net, place = self.net, self.place
-        depth = net._workspace.queue_depth if self.ranks.size == 1 else 1
+        depth = net.executor.workspace.queue_depth if self.ranks.size == 1 else 1
         queued = []
         for index, (batch, share) in enumerate(islice(shares, depth), place.batch):
-            turn = Turn(self._rate(index), self.ranks, share)
-            step = net._try_step if depth > 1 else net._step
-            queued.append((batch, turn, self._taking(turn, step, batch)))
-        for batch, turn, outcome in queued:
+            step = TrainingStep(self._rate(index), self.ranks, share)
+            update = net.attempt if depth > 1 else net.update
+            queued.append((batch, step, self._taking(update, batch, step)))
+        for batch, step, outcome in queued:
             if math.isnan(energy := float(outcome)):  # refused, and so not made
-                energy = self._taking(turn, net._step, batch)
-            place.energy += energy * turn.share.whole
-            place.rows += turn.share.whole
-            place.last_rate = turn.learning_rate
+                energy = self._taking(net.update, batch, step)
+            place.energy += energy * step.share.whole
+            place.rows += step.share.whole
+            place.last_rate = step.learning_rate
         place.batch += len(queued)
         self.report.batches(len(queued))
         return len(queued)
 
-    def _taking(self, turn: Turn, step: Callable[..., Any], batch: Batch) -> Any:
-        net = self.net
-        with net._lock:
-            net._turn = turn
-            try:
-                energy = step(batch, self.steps, **self.step_options)
-            finally:
-                net._turn = None
-            net._trained = True
+    def _taking(self, update: Callable[..., Any], batch: Batch, step: TrainingStep) -> Any:
+        executor = self.net.executor
+        with executor.lock:
+            energy = update(batch, self.steps, step)
+            executor.is_trained = True
         return energy
 
     def _rate(self, batch: int) -> float:
@@ -218,12 +202,12 @@ class _Loop:
 
     def _stopped_by(self, callbacks: Sequence[Callback]) -> bool:
         """A run that they stop still owes them the call, so that resuming it asks them again."""
-        own_rate = self.net.learning_rate
-        stops = [callback(self.net, self.place.history) for callback in callbacks]
+        own_rate = self.net.network.learning_rate
+        stops = [callback(self.net.network, self.place.history) for callback in callbacks]
         if any(self.ranks.gather(any(map(_is_true, stops)))):
             return True
-        if self.net.learning_rate != own_rate:
-            self.place.rate = self.net.learning_rate
+        if self.net.network.learning_rate != own_rate:
+            self.place.rate = self.net.network.learning_rate
         self.place.owes_callbacks = False
         self.bookmark.save(self.place)
         return False

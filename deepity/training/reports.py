@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 
-from deepity.training.ranks import Ranks
+from deepity.runtime.ranks import Ranks
 from deepity.training.resuming import Place
 
 

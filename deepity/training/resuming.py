@@ -8,16 +8,14 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deepity.checkpoints.files import CheckpointError, checksum, location, read, refusing, write
 from deepity.checkpoints.networks import described, progress_in
 from deepity.checkpoints.values import Decoder, Encoder
 from deepity.errors import real_number
-from deepity.training.ranks import Ranks
-
-if TYPE_CHECKING:
-    from deepity.networks.network import Network
+from deepity.runtime.ranks import Ranks
+from deepity.training.trainee import Trainee
 
 SECONDS_BETWEEN_SAVES = 300.0
 
@@ -54,7 +52,7 @@ class Bookmark:
 
     def __init__(
         self,
-        net: Network[Any],
+        net: Trainee,
         path: str | os.PathLike[str] | None,
         seconds: float | None,
         settings: Mapping[str, Any],
@@ -71,20 +69,19 @@ class Bookmark:
 
     def open(self, rate: float, epochs: int) -> Place:
         """Bring the network, on every rank, to where training starts or goes on from."""
-        self.net._ready()
         place = self.ranks.from_first(lambda: self._opened(rate, epochs))
         if self.ranks.size > 1:
-            progress = self.ranks.from_first(self.net._progress)
+            progress = self.ranks.from_first(lambda: self.net.snapshot().progress)
             if self.ranks.rank:
-                self.net._restore(progress)
+                self.net.restore(progress)
         return place
 
     def close(self) -> None:
         if self.path is not None:
-            _LEFT_WITH.setdefault(self.net, {})[location(self.path)] = self._weights()
+            _LEFT_WITH.setdefault(self.net.network, {})[location(self.path)] = self._weights()
 
     def _weights(self) -> str:
-        return checksum("", self.net.state_dict())
+        return checksum("", self.net.network.state_dict())
 
     @property
     def is_due(self) -> bool:
@@ -94,7 +91,7 @@ class Bookmark:
         if self.path is None:
             return
         encoder = Encoder()
-        description, arrays = described(self.net, encoder)
+        description, arrays = described(self.net.snapshot(), encoder)
         self._first_options = self._first_options or _chosen(description)
         description["fit"] = {
             "settings": encoder.fields(self.settings),
@@ -116,7 +113,7 @@ class Bookmark:
         """None where the file is from a call with other settings that saved no training."""
         saved, arrays = read(path)
         encoder = Encoder()
-        ours, _ = described(self.net, encoder)
+        ours, _ = described(self.net.snapshot(), encoder)
         with refusing(path):
             if "fit" not in saved:
                 raise CheckpointError(
@@ -135,15 +132,15 @@ class Bookmark:
                 if place.epoch == place.batch == 0:
                     return None
                 raise
-            left_with = _LEFT_WITH.get(self.net, {}).get(location(path))
-            if self.net._trained and left_with and left_with != self._weights():
+            left_with = _LEFT_WITH.get(self.net.network, {}).get(location(path))
+            if self.net.executor.is_trained and left_with and left_with != self._weights():
                 raise CheckpointError(
                     "this network's weights have changed since that run, and resuming would erase "
                     "them. Give checkpoint= another path, or resume with deepity.load's network."
                 )
             if place.epoch + (place.batch > 0) > epochs:
                 raise CheckpointError(f"it is already past epochs={epochs}.")
-            self.net._restore(progress_in(saved, arrays, decoder))
+            self.net.restore(progress_in(saved, arrays, decoder))
         self._first_options = run["first_options"]
         return place
 

@@ -3,46 +3,43 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from deepity.backends.base import Array
-from deepity.networks.inputs import Batch
-from deepity.networks.samples import Frames
+from deepity.runtime.inputs import Batch
+from deepity.runtime.ranks import Ranks
 from deepity.training.feeds import Feed, feed_of, is_pair
-from deepity.training.ranks import Ranks
-
-if TYPE_CHECKING:
-    from deepity.networks.network import Network
+from deepity.training.trainee import Trainee
 
 
-def validation_feed(
-    net: Network[Any], validation: Any, prepare: Callable[[Any, Any], tuple[Any, Any]], ranks: Ranks
-) -> Feed:
+def validation_feed(net: Trainee, validation: Any, ranks: Ranks) -> Feed:
     """`validation` is (X, Y), a source, or an iterable of batches."""
 
     def read(X: Any, Y: Any) -> Any:
         if Y is None:
             raise ValueError("validation must be (X, Y), a source, or batches of (X, Y).")
-        return net._data(*prepare(X, Y), "validation ")
+        return net.read(X, Y, whose="validation ")
 
     is_arrays = isinstance(validation, tuple | list) and len(validation) == 2
     is_arrays = is_arrays and not (isinstance(validation, list) and is_pair(validation[0]))
     X, Y = validation if is_arrays else (validation, None)
-    return feed_of(read, X, Y, net._chunk_rows, False, ranks)
+    return feed_of(read, X, Y, net.chunk_size, False, ranks)
 
 
-def validated(net: Network[Any], feed: Feed, ranks: Ranks) -> dict[str, float]:
+def validated(net: Trainee, feed: Feed, ranks: Ranks) -> dict[str, float]:
     """Mean squared error, and accuracy where the targets are classes."""
-    sums: dict[str, Counter[str]] = {name: Counter() for name in net.wiring.outputs}
+    sums: dict[str, Counter[str]] = {name: Counter() for name in net.network.wiring.outputs}
+    inputs = net.network.wiring.inputs
     with closing(feed.epoch()) as shares:
         for batch, share in shares:
-            outputs = net.predict({name: _shaped(net, batch, name) for name in net.wiring.inputs})
+            outputs = net.outputs(
+                {key: x for key, x in batch.items() if key.split("/", 1)[1] in inputs}
+            )
             for name in sums if share.size else ():
-                output, target = outputs[name] if len(sums) > 1 else outputs, _values(batch, name)
+                output, target = outputs[f"state/{name}"], _values(batch, name)
                 sums[name].update(_tally(_on_host(net, output), _on_host(net, target)))
     metrics = {}
     for name, own in sums.items():
@@ -60,15 +57,8 @@ def _values(batch: Batch, node: str) -> Array:
     return batch.get(f"clamp/{node}", batch.get(f"frames/{node}"))
 
 
-def _shaped(net: Network[Any], batch: Batch, node: str) -> Any:
-    """An input of this batch, as `predict` takes it."""
-    flat = _values(batch, node)
-    shaped = flat.reshape(*flat.shape[:-1], *net.wiring.nodes[node].shape)
-    return Frames(shaped) if flat.ndim == 3 else shaped
-
-
-def _on_host(net: Network[Any], x: Array) -> Array:
-    return x if isinstance(x, np.ndarray) else net._workspace.to_numpy(x)
+def _on_host(net: Trainee, x: Array) -> Array:
+    return x if isinstance(x, np.ndarray) else net.executor.workspace.to_numpy(x)
 
 
 def _tally(output: Array, target: Array) -> dict[str, Any]:

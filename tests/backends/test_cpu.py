@@ -125,7 +125,7 @@ def test_waiting_for_the_front_changes_no_bit(options, rows, threads, schedule, 
 
 def test_nothing_is_computed_where_the_errors_have_died_out(schedule):
     net = deep_network({"feedback": "random"}, schedule, threads=2)
-    net._workspace.write("feedback/2.weight", np.full((20, 20), np.nan))
+    net._executor.workspace.write("feedback/2.weight", np.full((20, 20), np.nan))
     clamp = {"input": X, "output": X}
     assert np.isfinite(net.settle(clamp, 20).energy).all()
     with pytest.raises(dp.DivergenceError):
@@ -151,5 +151,6 @@ def test_few_rows_read_large_weights_untransposed(options, monkeypatch):
         for asked in (slice(2), slice(None)):
             clamp = {"input": X[asked, :15], "output": X[asked]}
             assert_close(fused.settle(clamp, 6).states, plain.settle(clamp, 6).states, 1e-7)
-    (step,) = (x for key, x in fused._runners.items() if key == ("input", "output"))
-    assert len(step.avoidable) == (3 if options in ({}, {"rule": "backprop"}) else 0)
+    _, runners = fused._executor.programs[fused._model.signature]
+    (step,) = (x for recipe, x in runners.items() if recipe[0].__name__ == "training_step")
+    assert len(step.calls.buffers.avoidable) == (3 if options in ({}, {"rule": "backprop"}) else 0)

@@ -26,9 +26,9 @@ def network(device, depth=1, width=33, **settings):
     return net.configure(seed=0, optimizer="SGD", learning_rate=0.01, inference_rate=0.05)
 
 
-@pytest.fixture(params=["wave", "journey"])
+@pytest.fixture(params=["grouped", "persistent"])
 def form(request, monkeypatch):
-    monkeypatch.setattr(schedule, "LAUNCH_CYCLES", -1e9 if request.param == "wave" else 1e9)
+    monkeypatch.setattr(schedule, "LAUNCH_CYCLES", -1e9 if request.param == "grouped" else 1e9)
 
 
 def test_a_graph_follows_new_data_rates_steps_and_rows(gpu, form):
@@ -180,8 +180,8 @@ def test_gpu_arrays_stay_on_the_gpu(form, fuse, cupy, monkeypatch):
     x, y = np.round(4 * X) / 4, np.round(4 * Y) / 4
     net, twin = network("cuda", fuse=fuse), network("cpu")
     given = convert(x), convert(y)
-    monkeypatch.setattr(type(net._workspace), "to_numpy", None)
-    monkeypatch.setattr("deepity.networks.samples.real_array", None)
+    monkeypatch.setattr(type(net._executor.workspace), "to_numpy", None)
+    monkeypatch.setattr("deepity.runtime.samples.real_array", None)
     energy, outputs = net.train_step(*given, 3), net.predict(given[0])
     monkeypatch.undo()
     assert energy == pytest.approx(twin.train_step(x, y, 3), rel=1e-5)

@@ -13,10 +13,10 @@ from deepity import ops
 from deepity.backends.cuda import routines, schedule
 from deepity.backends.cuda.routines import Fold
 from deepity.backends.cuda.source import OPTIONS
-from deepity.program.batch import batch_sum, normal, spread
-from deepity.program.images import avg_pool2d, conv2d, max_pool2d
-from deepity.program.loops import Loop
-from deepity.program.through_time import through_time
+from deepity.compiler.autodiff.through_time import through_time
+from deepity.compiler.trace.batch import batch_sum, normal, spread
+from deepity.compiler.trace.images import avg_pool2d, conv2d, max_pool2d
+from deepity.compiler.trace.loops import Scan
 from tests.support.compare import TOLERANCE, assert_close
 from tests.support.programs import evaluate, with_gradients
 
@@ -40,7 +40,7 @@ def use(monkeypatch):
     """Overrule the cost model: every kernel goes in a wave, or every run of them in a journey."""
 
     def use(form, routine=None):
-        monkeypatch.setattr(schedule, "LAUNCH_CYCLES", {"wave": -1e9, "journey": 1e9}[form])
+        monkeypatch.setattr(schedule, "LAUNCH_CYCLES", {"grouped": -1e9, "persistent": 1e9}[form])
         if routine:
             monkeypatch.setattr(schedule, "fastest", routine)
             monkeypatch.setattr(schedule, "folds", lambda problem: [Fold(problem, 4)])
@@ -52,9 +52,9 @@ def sliced(slices):
     return lambda problem, *_: Fold(problem, slices)
 
 
-def tiled(height, width, splits, by_position, stages, coarse=False):
+def tiled(height, width, splits, by_position, stages, low_precision=False):
     def routine(problem, limits, _):
-        problem = replace(problem, coarse=coarse)
+        problem = replace(problem, low_precision=low_precision)
         options = [
             replace(tiles, stages=min(stages, tiles.stages))
             for tiles in routines.tilings(problem, limits)
@@ -77,7 +77,7 @@ def every_primitive(x, v, kernels, w):
 
 @pytest.mark.parametrize(
     ("form", "slices", "dtype"),
-    [("wave", 1, "float32"), ("wave", 64, "float64"), ("journey", 4, "float32")],
+    [("grouped", 1, "float32"), ("grouped", 64, "float64"), ("persistent", 4, "float32")],
 )
 def test_folds(form, slices, dtype, use, gpu):
     use(form, sliced(slices))
@@ -95,21 +95,21 @@ TILINGS = {
     "by position": (tiled(64, 64, 2, True, 2), "float32"),
     "tall": (tiled(128, 32, 1, True, 4), "float32"),
     "largest": (tiled(128, 64, 1, False, 3), "float64"),
-    "tensor cores": (tiled(32, 32, 2, True, 4, coarse=True), "mixed"),
-    "large tensor cores": (tiled(128, 64, 1, False, 4, coarse=True), "mixed"),
+    "tensor cores": (tiled(32, 32, 2, True, 4, low_precision=True), "mixed"),
+    "large tensor cores": (tiled(128, 64, 1, False, 4, low_precision=True), "mixed"),
 }
 
 
 @pytest.mark.parametrize("tiling", TILINGS)
 def test_tiles(tiling, use, gpu):
     routine, dtype = TILINGS[tiling]
-    use("wave", routine)
+    use("grouped", routine)
     shapes = [(37, 7, 4, 3), (37, 270)], [(34, 7, 3, 3), (270, 67)]
     assert_agree(gpu, with_gradients(products), *shapes, dtype)
 
 
 def recurrence(x, w):
-    loop = Loop()
+    loop = Scan()
     z = loop.carry({"z": x})["z"]
     following = ops.tanh(z @ w / 4 + spread(loop.step, z) / 9)
     loss = ops.sum(following * x, 1)
@@ -117,23 +117,26 @@ def recurrence(x, w):
     return gradients | {"frames": loop.record(z)} | loop.close({"z": following})
 
 
-@pytest.mark.parametrize("way", ["journey", "tiles", "cuBLAS"])
+@pytest.mark.parametrize("way", ["persistent", "tiles", "cuBLAS"])
 def test_loops_and_frames(way, use, gpu, monkeypatch):
     monkeypatch.setattr(routines, "LIBRARY_WORK", 1 if way == "cuBLAS" else math.inf)
     monkeypatch.setattr(routines, "LIBRARY_ROWS", 1)
-    use("journey" if way == "journey" else "wave", TILINGS["split"][0] if way == "tiles" else None)
+    use(
+        "persistent" if way == "persistent" else "grouped",
+        TILINGS["split"][0] if way == "tiles" else None,
+    )
     for steps in (0, 3):
         assert_agree(gpu, recurrence, [(5, 19)], [(19, 19)], steps=steps)
 
 
 def test_a_loop_may_mix_journeys_with_sums_over_the_batch(use, gpu):
     def centring(x, w):
-        loop = Loop(reverse=True)
+        loop = Scan(reverse=True)
         now = loop.carry({"x": x, "w": w})
         moved = now["x"] - now["w"] + spread(loop.step, x)
         return loop.close({"x": moved, "w": batch_sum(moved) / 50})
 
-    use("journey")
+    use("persistent")
     assert_agree(gpu, centring, [(21, 19)], [(19,)], steps=5)
 
 
@@ -160,7 +163,7 @@ def test_the_kernels_compile_for_a_gpu(tiling, architecture, use, emulated, tmp_
     emulated.device.compile = lambda new: {x: sources.setdefault(x) for x in new}
     emulated.device.launch = lambda *_: None
     given = [arrays(*shapes) for shapes in PRIMITIVE_SHAPES]
-    for form in ("journey", "wave"):
+    for form in ("persistent", "grouped"):
         use(form, routine)
         evaluate(emulated, with_gradients(every_primitive), *given, dtype)
     evaluate(emulated, noise, arrays((5, 2)), dtype=dtype)
@@ -168,7 +171,7 @@ def test_the_kernels_compile_for_a_gpu(tiling, architecture, use, emulated, tmp_
         f"namespace kernel{i} {{{source.replace('KERNEL entry', f'KERNEL entry{i}')}}}\n"
         for i, source in enumerate(sources)
     )
-    for instance in ("journey<Routines>", "Tiles<ProductOperands", "Tiles<OuterOperands"):
+    for instance in ("persistent<Routines>", "Tiles<ProductOperands", "Tiles<OuterOperands"):
         assert instance in text
     path = tmp_path / "kernels.cu"
     path.write_text(text)

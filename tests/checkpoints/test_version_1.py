@@ -25,7 +25,9 @@ def test_it_opens_whole_and_predicts_as_it_did(name, device):
     net, (description, arrays) = dp.load(path, device, CUSTOM), read(path)
     assert type(net) is getattr(dp, name)
     assert net.options == configured(name).options
-    assert_identical(net._progress().variables, {x: arrays[x] for x in description["variables"]})
+    assert_identical(
+        net._snapshot().progress.variables, {x: arrays[x] for x in description["variables"]}
+    )
     assert_close(net.predict(X, 20), outputs, 3e-2 if net.dtype == "mixed" else 1e-4)
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import deepity as dp
-from deepity.networks.devices import backend_for
-from deepity.program import images
+from deepity.compiler.trace import images
+from deepity.runtime.devices import backend_for
 from tests.support.compare import TOLERANCE, assert_close
 from tests.support.programs import evaluate, with_gradients
 from tests.support.torch_layers import torch_layer

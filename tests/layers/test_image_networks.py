@@ -107,5 +107,5 @@ def test_an_optimisers_slots_are_saved_in_the_order_of_their_weights(device):
     net = configured({}, device=device)
     gradients = net.gradients(X, Y, 6)
     net.train_step(X, Y, 6)
-    saved = net._progress().variables
+    saved = net._snapshot().progress.variables
     assert_close({key: 10 * saved[f"optimizer/mean/{key}"] for key in gradients}, gradients)

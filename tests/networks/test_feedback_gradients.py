@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import deepity as dp
-from deepity.program.node import Kind, tracing
-from deepity.program.plan import Plan
-from deepity.program.program import Program
+from deepity.compiler.ir.node import Kind, tracing
+from deepity.compiler.pipeline import optimized, planned
+from deepity.compiler.trace.programs import program_of
+from deepity.compiler.trace.structured import outer, product
 from tests.support.compare import assert_close
 from tests.support.graphs import ladder, random_graph, with_delays
 from tests.support.torch_reference import UnrolledReference
@@ -106,19 +107,23 @@ def test_lower_precisions(dtype, tolerance, schedule, device):
     assert_close(rough, exact, tolerance)
 
 
+def plan_of(net, *call):
+    with tracing():
+        return planned(optimized(program_of(net._model.update(*call).gradients), {}, False))
+
+
 def products_in_loops(plan):
     loops = [block.kernels for block in plan.blocks if block.loop]
-    return [sum(k.anchor is not None and k.anchor.op == "product" for k in x) for x in loops]
+    return [sum(k.op is product for k in x) for x in loops]
 
 
-def test_loops_take_each_product_once_and_never_mix_rows(schedule):
+def test_loops_take_each_product_once_and_never_mix_samples(schedule):
     net = dp.FeedbackNet(ladder(4), inputs="x", outputs="h4", schedule=schedule)
-    with tracing():
-        plan = Plan(Program(net._rule.lesson(["clamp/x", "clamp/h4"]).gradients))
+    plan = plan_of(net, ["clamp/x", "clamp/h4"])
     loops = [block.kernels for block in plan.blocks if block.loop]
     assert products_in_loops(plan) == [6, 6]  # the input's is hoisted
-    assert all(kernel.type.kind == Kind.ROWS for kernels in loops for kernel in kernels)
-    assert sum(k.anchor is not None and k.anchor.op == "outer" for k in plan.kernels) == 7
+    assert all(kernel.type.kind == Kind.BATCH for kernels in loops for kernel in kernels)
+    assert sum(k.op is outer for k in plan.kernels) == 7
 
 
 @pytest.mark.parametrize(("delay", "period"), [(None, 2), (2, 3)])
@@ -135,8 +140,7 @@ def test_a_tree_skips_the_values_that_cannot_reach_its_last_output(delay, period
     assert net.train_step(X, Y, steps) == pytest.approx(loss, rel=1e-11)
     assert_close({key: w - net.state_dict()[key] for key, w in before.items()}, slopes)
 
-    stride = net._rule.stride(["clamp/x"], steps)
+    stride = net._model.stride(["clamp/x"], steps)
     assert stride.length == period
-    with tracing():
-        plan = Plan(Program(net._rule.lesson(["clamp/x", "clamp/y"], stride).gradients))
+    plan = plan_of(net, ["clamp/x", "clamp/y"], stride)
     assert products_in_loops(plan) == [5, 5]

@@ -61,11 +61,11 @@ def test_the_rate_follows_the_weights_as_they_grow(device):
 
 def test_the_curvature_is_measured_seldom(monkeypatch):
     net, keys = chain(1, 1), []
-    run = net._run
-    monkeypatch.setattr(net, "_run", lambda key, *rest: keys.append(key[0]) or run(key, *rest))
+    run = net._executor.run
+    monkeypatch.setattr(net._executor, "run", lambda *x: keys.append(x[1][0].__name__) or run(*x))
     for _ in range(5000):
         net.train_step(X, Y)
-    assert 0 < keys.count("curvature") < 60
+    assert 0 < keys.count("sharpest_curvature") < 60
 
 
 def test_a_blow_up_between_measurements_is_retried_and_never_learned_from(device):

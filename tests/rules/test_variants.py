@@ -75,8 +75,9 @@ def test_everything_at_once(feedback, schedule, device):
 def test_noise_and_other_starts_train_with_every_variant(variant, other):
     net = configured(variant, more=other | {"inference_rate": None}, fuse=False)
     before = net.state_dict()
-    assert np.isfinite(net.train_step(X, Y, 4))
+    energies = [net.train_step(X, Y, 8) for _ in range(40)]
     assert all((w != before[key]).any() for key, w in net.state_dict().items())
+    assert np.mean(energies[-5:]) < 0.9 * np.mean(energies[:5])
 
 
 def test_switches_work_in_mid_training(device):
@@ -100,12 +101,12 @@ def test_changing_a_rate_compiles_nothing(device):
     net = configured("direct", device=device)
     reference = ChainReference(net)
     assert_follows(net, reference, batches=1)
-    compiled = dict(net._runners)
+    compiled = {model: (x[0], dict(x[1])) for model, x in net._executor.programs.items()}
     net.set_feedback_rate(0.3)
     net.set_inference_rate(0.05)
     reference.o, reference.psi_optimizer.rate = net.options, 0.3
     assert_follows(net, reference, batches=1)
-    assert net._runners == compiled
+    assert net._executor.programs == compiled
 
 
 def test_random_feedback_has_the_weights_scale_and_leaves_their_draw_alone():

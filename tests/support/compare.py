@@ -3,19 +3,18 @@ import numpy as np
 TOLERANCE = {"float32": 3e-5, "float64": 1e-11}
 
 
-def assert_close(actual, expected, tolerance=1e-11):
-    """Compare arrays, or dicts of them, by the norm of the whole."""
+def assert_close(actual, expected, tolerance=1e-11, key="It"):
+    """Compare arrays, or dicts of them, key by key: each relative to its own size."""
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
-        assert {k: np.shape(x) for k, x in actual.items()} == {
-            k: np.shape(x) for k, x in expected.items()
-        }
-        actual, expected = (
-            np.concatenate([np.ravel(d[k]) for k in expected]) for d in (actual, expected)
-        )
+        for name in expected:
+            assert_close(actual[name], expected[name], tolerance, name)
+        return
     actual, expected = np.asarray(actual, float), np.asarray(expected, float)
-    assert actual.shape == expected.shape
-    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+    assert actual.shape == expected.shape, key
+    # hypot, since the square of a tiny gradient would round to zero.
+    error, size = (np.hypot.reduce(x.ravel(), initial=0.0) for x in (actual - expected, expected))
+    assert error <= tolerance * size, f"{key} is off by {error:.3g} in {size:.3g}"
 
 
 def assert_identical(actual, expected):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from deepity.program.batch import rows, variable
-from deepity.program.gradients import backward
-from deepity.program.node import tracing
-from deepity.program.program import Program
-from deepity.program.tensor import from_matrix
+from deepity.compiler.autodiff.gradients import backward
+from deepity.compiler.ir.node import tracing
+from deepity.compiler.trace.batch import samples, variable
+from deepity.compiler.trace.programs import program_of
+from deepity.compiler.trace.tensor import from_matrix
 
 
 def evaluate(backend, function, batched, shared=(), dtype="float64", steps=0):
@@ -15,12 +15,12 @@ def evaluate(backend, function, batched, shared=(), dtype="float64", steps=0):
     for index, array in enumerate(shared):
         workspace.write(f"w{index}", np.asarray(array))
     with tracing():
-        inputs = [rows(f"x{i}", x.shape[1:]) for i, x in enumerate(batched)]
+        inputs = [samples(f"x{i}", x.shape[1:]) for i, x in enumerate(batched)]
         inputs += [variable(f"w{i}", np.shape(w)) for i, w in enumerate(shared)]
         outputs = function(*inputs)
-        program = Program(outputs)
+        run = workspace.compile(workspace.optimized(program_of(outputs)))
     arguments = {f"x{i}": workspace.asarray(x.reshape(len(x), -1)) for i, x in enumerate(batched)}
-    results = workspace.compile(program)(arguments | {"batch": len(batched[0]), "steps": steps})
+    results = run(arguments | {"batch": len(batched[0]), "steps": steps})
     arrays = {name: workspace.to_numpy(x) for name, x in results.items()}
     return {
         name: arrays[name].reshape(*arrays[name].shape[:-1], *x.dims)

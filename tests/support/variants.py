@@ -58,7 +58,7 @@ VARIANTS = {
 
 def everything(net):
     """All that training changes."""
-    progress = net._progress()
+    progress = net._snapshot().progress
     rest = {"random": progress.random_state, "options": progress.options, **progress.attributes}
     return {**progress.variables, **{name: repr(x) for name, x in rest.items()}}
 

@@ -35,7 +35,7 @@ def check_workers(method):
     busy, done, held = network(1, CPUBackend(threads=2)), threading.Event(), threading.Event()
 
     def keep_busy():
-        with INHERITED._lock:
+        with INHERITED._executor.lock:
             while not done.is_set():
                 busy.train_step(X, Y)
                 held.set()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import deepity as dp
-from deepity.training.ranks import launched_ranks
+from deepity.runtime.ranks import launched_ranks
 from tests.support.compare import assert_close, assert_identical
 from tests.support.sources import Numbered
 from tests.support.variants import CLASSES, VARIANTS, X, everything, untimed
@@ -23,7 +23,7 @@ def check(network, shared, alone=None):
     assert_close(
         untimed(history), untimed(lone.fit(**alone or shared, **QUIET, parallel=False)), 1e-9
     )
-    assert_close(together._progress().variables, lone._progress().variables, 1e-9)
+    assert_close(together._snapshot().progress.variables, lone._snapshot().progress.variables, 1e-9)
     assert_identical(*launched_ranks().gather(everything(together))[:2])
 
 

@@ -127,7 +127,7 @@ def test_queued_steps_that_were_refused_are_made_again():
         return net
 
     queued, waiting = stiff(), stiff()
-    queued._workspace.queue_depth = 4
+    queued._executor.workspace.queue_depth = 4
     histories = [net.fit([1] * 6, [1] * 6, steps=200, progress=False) for net in (queued, waiting)]
     assert queued.inference_rate < 2 / 101
     assert_close(queued.state_dict(), waiting.state_dict(), 1e-6)

@@ -1,4 +1,4 @@
-"""Coarse products in bfloat16, for processors that multiply two pairs in one instruction.
+"""Low-precision products in bfloat16, for processors that multiply two pairs in one instruction.
 
 Both operands are packed along the summed axis, two numbers to a word. They are then float32
 matrices of half the length to the product's loops. Of each 32 numbers, the first 16 take the
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,30 +19,42 @@ from numpy.typing import NDArray
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.layout import Buffer, View
-from deepity.program.fusion import Kernel
-from deepity.program.node import Kind, Node
-from deepity.program.plan import Plan
+from deepity.compiler.ir.node import Kind, Node, Op, Type
+from deepity.compiler.ir.tables import Blocks
+from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.plan.plan import Plan
+from deepity.compiler.trace.structured import low_precision_product
 
 GROUP = 16  # words
 _HIGH_HALF, _ROUNDING = -(1 << 16), 1 << 15
 
 
-def pack_coarse_operands(plan: Plan) -> None:
-    """Give each coarse product packed operands: its input at each step, its weights beforehand."""
-    for before, block in zip(plan.blocks, plan.blocks[1:], strict=False):
+def _packed_type(blocks: Blocks | None, x: Type) -> Type:
+    """Weights, in their blocks, are packed down their rows; samples, along them."""
+    if blocks is None:
+        return x._replace(width=_words(x.width))
+    return x._replace(positions=blocks.taps * _words(x.positions // blocks.taps))
+
+
+def _words(numbers: int) -> int:
+    return GROUP * math.ceil(numbers / (2 * GROUP))
+
+
+PACK = Op("pack", result_type=_packed_type)
+
+
+def pack_operands(plan: Plan) -> None:
+    """Pack each low-precision product's input at each step, and its weights beforehand."""
+    for before, block in pairwise(plan.blocks):
         kernels = []
         for kernel in block.kernels:
-            product = kernel.anchor
-            if product and product.op == "product" and product.attr.coarse:
-                x, weights = product.args
-                words, taps = GROUP * math.ceil(x.type.width / (2 * GROUP)), product.attr.taps
-                x = Node("pack", x.type._replace(width=words), (x,))
-                weights = Node(
-                    "pack", weights.type._replace(positions=taps * words), (weights,), taps
-                )
+            if kernel.anchor and kernel.anchor.op is low_precision_product:
+                x = Node(PACK, kernel.inputs[:1])
+                weights = Node(PACK, kernel.inputs[1:], Blocks(kernel.anchor.taps))
                 kernels.append(replace(kernel, type=x.type, anchor=x, nodes=[], stores={x: x}))
                 before.kernels.append(Kernel(weights.type, weights, stores={weights: weights}))
-                product.args = (x, weights)
+                kernel.packed = x, weights
+                plan.temporaries.add(x)
             kernels.append(kernel)
         block.kernels[:] = kernels
 
@@ -58,8 +71,8 @@ def pack_sources(node: Node, x: Buffer, packed: Buffer) -> tuple[NDArray[Any], N
 
     columns = np.arange(0, packed.panels * packed.columns, lanes)
     if node.type.kind == Kind.SHARED:
-        length = x.type.positions // node.attr
-        tap, word = np.divmod(np.arange(node.type.positions), node.type.positions // node.attr)
+        length = x.type.positions // node.taps
+        tap, word = np.divmod(np.arange(node.type.positions), node.type.positions // node.taps)
         rows, present = tap[:, None] * length + paired(word), paired(word) < length
         columns = columns[:, None] + 0 * halves
     else:

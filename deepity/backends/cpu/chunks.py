@@ -36,17 +36,18 @@ class Context(NamedTuple):
         return cls._make(e.load_word(address, index) for index in range(len(cls._fields)))
 
     def frames(self, framed: Int) -> tuple[Int, Int]:
-        """The range that a sum over rows covers: every frame, or just the current one."""
+        """The range that a sum over the batch covers: every frame, or just the current one."""
         every = framed > 0
         return every.select(self.step * 0, self.step), every.select(self.steps, self.step + 1)
 
 
 class Grid(NamedTuple):
-    """A kernel's result, cut into chunks. `rows` is 0 where the rows are the context's samples."""
+    """A kernel's result, cut into chunks."""
 
     panels: Any
     positions: Any
-    rows: Any
+    is_shared: Any  # 1 for a shared matrix; otherwise the rows are the context's samples
+    rows: Any  # of a shared matrix, at each position
     chunk_rows: Any
     row_bytes: Any
     epilogue: Any  # or 0, where the chunks need no finishing and are made in place
@@ -65,7 +66,7 @@ class Chunk(NamedTuple):
 @contextmanager
 def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
     """This part's chunks. The body fills each one's tile, and the epilogue follows it."""
-    shared = grid.rows > 0
+    shared = grid.is_shared > 0
     first, rows = shared.select(e.word(0), context.first), shared.select(grid.rows, context.count)
     chunks = (rows + grid.chunk_rows - 1) // grid.chunk_rows
     total = grid.panels * grid.positions * chunks

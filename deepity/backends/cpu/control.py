@@ -62,11 +62,11 @@ def repeat(
         done.value += 1
 
 
-def row_blocks(e: Emitter, call: Int, /, command: Int, most_rows: Int) -> None:
+def sample_blocks(e: Emitter, call: Int, /, command: Int, most_samples: Int) -> None:
     """Take this part's samples through `command` in even blocks that stay in cache."""
     context = Context.load(e, call)
     start, stop = (context.count * (context.part + end) // context.parts for end in (0, 1))
-    blocks = ((stop - start + most_rows - 1) // most_rows).at_least(1)
+    blocks = ((stop - start + most_samples - 1) // most_samples).at_least(1)
     rows = (stop - start + blocks - 1) // blocks
     with e.loop(start, stop, rows) as first:
         block = context._replace(first=first, count=(stop - first).at_most(rows), part=0, parts=1)

@@ -12,10 +12,11 @@ from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.products import Segments
 from deepity.backends.cpu.tiles import SEGMENT_BYTES, neighbours_added
-from deepity.program.node import Node
-from deepity.program.plan import Plan
+from deepity.compiler.ir.node import Node, Variable
+from deepity.compiler.plan.plan import Plan
+from deepity.compiler.trace.structured import product, transpose
 
-MOST_ROWS = 8
+MOST_SAMPLES = 8
 LEAST_WEIGHTS = 2**18  # with fewer, both copies stay in the second-level cache
 LEAST_LENGTH = 64  # of a dot product, which must repay adding up its lanes
 
@@ -25,17 +26,16 @@ def avoidable_transposes(plan: Plan) -> frozenset[Node]:
     sources: dict[Node, Node] = {}
     written: set[Node] = set()
     for kernel in plan.kernels:
-        anchor = kernel.anchor
-        taps = anchor.attr.taps if anchor and anchor.op == "product" else None
+        taps = kernel.anchor.taps if kernel.anchor and kernel.op is product else None
         for index, x in enumerate(kernel.reads):
-            if x in sources and (index != 1 or x.attr != taps or sources[x] in written):
+            if x in sources and (index != 1 or x.taps != taps or sources[x] in written):
                 del sources[x]
         written.update(kernel.stores)
-        if anchor and anchor.op == "transpose" and kernel.is_bare:
-            (source,) = anchor.args
+        if kernel.anchor and kernel.op is transpose and kernel.is_bare:
+            (source,) = kernel.inputs
             is_large = math.prod(source.type[1:]) >= LEAST_WEIGHTS
-            if source.op == "variable" and is_large and source.type.width >= LEAST_LENGTH:
-                sources[anchor] = source
+            if isinstance(source, Variable) and is_large and source.type.width >= LEAST_LENGTH:
+                sources[kernel.anchor] = source
     return frozenset(sources)
 
 

@@ -8,20 +8,20 @@ from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.vector_math import evaluate
-from deepity.program.fusion import Kernel
-from deepity.program.node import Kind, Node
+from deepity.compiler.ir.node import Constant, Kind, Node, Op
+from deepity.compiler.plan.fusion import Kernel
 
 
 class Formula(NamedTuple):
     """A kernel's elementwise work with its sizes and buffers left out, so that like kernels
     share code. A line is an operation and its arguments' line numbers, or a way to get an input."""
 
-    lines: tuple[tuple[str, tuple[float, ...]], ...]
+    lines: tuple[tuple[Op | str, tuple[float, ...]], ...]
     stored: tuple[int, ...]
 
 
 def formula_of(kernel: Kernel) -> Formula:
-    lines: dict[Node, tuple[str, tuple[float, ...]]] = {}
+    lines: dict[Node, tuple[Op | str, tuple[float, ...]]] = {}
     if kernel.anchor:
         lines[kernel.anchor] = ("anchor", ())
     for index, operand in enumerate(kernel.operands):
@@ -31,15 +31,17 @@ def formula_of(kernel: Kernel) -> Formula:
         for arg in node.args:
             if arg not in lines:
                 numbers[arg] = len(lines)
-                lines[arg] = (arg.op, (arg.attr,) if arg.op == "constant" else ())
+                lines[arg] = (
+                    ("constant", (arg.value,)) if isinstance(arg, Constant) else ("step", ())
+                )
         numbers[node] = len(lines)
-        lines[node] = (node.op, tuple(numbers[arg] for arg in node.args))
+        lines[node] = (node.op.base, tuple(numbers[arg] for arg in node.args))
     return Formula(tuple(lines.values()), tuple(numbers[x] for x in kernel.stores.values()))
 
 
 def _access(operand: Node, kernel: Kernel) -> str:
     kind, positions, width = operand.type
-    by_row = kind != Kind.SHARED if kernel.type.kind == Kind.ROWS else positions > 1
+    by_row = kind != Kind.SHARED if kernel.type.kind == Kind.BATCH else positions > 1
     if by_row:
         return "each" if width == kernel.type.width else "each_row"
     return "each_column" if width > 1 else "once"
@@ -73,7 +75,7 @@ def epilogue(
         elif op == "once":
             values[number] = e.splat(e.load_scalar(sources[int(args[0])]))
 
-    def value(op: str, args: tuple[float, ...], row: Int, column: Int, offset: Int) -> Real:
+    def value(op: Op | str, args: tuple[float, ...], row: Int, column: Int, offset: Int) -> Real:
         match op:
             case "anchor":
                 return e.load(scratch, offset)
@@ -83,6 +85,7 @@ def epilogue(
                 return e.load(sources[int(args[0])], column)
             case "each_row":
                 return e.splat(e.load_scalar(sources[int(args[0])], row * e.vector_bytes))
+        assert isinstance(op, Op)
         return evaluate(e, op, *(values[int(arg)] for arg in args))
 
     def finish(row: Int, column: Int, offset: Int) -> None:

@@ -15,8 +15,8 @@ from deepity.backends.cpu.chunks import Context
 from deepity.backends.cpu.emitter import WORD, Emitter, Int
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer, aligned_zeros
-from deepity.program.node import Kind
-from deepity.program.wavefront import NEVER
+from deepity.compiler.ir.node import Kind
+from deepity.compiler.plan.wavefront import NEVER
 
 FIRST_WATCHED = 3  # a front seldom stops sooner, so shallow networks pay nothing
 _ENTRY_WORDS = 4  # a carry's address, its bytes in a row, and its strips' number and stride
@@ -25,7 +25,7 @@ _ENTRY_WORDS = 4  # a carry's address, its bytes in a row, and its strips' numbe
 def front_of(linker: Linker, still_until: Mapping[Buffer, int]) -> Closure | None:
     """What moves the front after each step, if there is anything to watch."""
     watched = {x: level for x, level in still_until.items() if FIRST_WATCHED <= level < NEVER}
-    if not watched or any(x.type.kind != Kind.ROWS for x in watched):
+    if not watched or any(x.type.kind != Kind.BATCH for x in watched):
         return None
     ordered = sorted(watched, key=watched.__getitem__)
     levels = [watched[x] for x in ordered]

@@ -14,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepity.backends.cpu.target import Target
-from deepity.program.node import Kind, Node, Type
-from deepity.program.plan import Plan
+from deepity.backends.sizes import Sizes
+from deepity.compiler.ir.node import Kind, Node, Type
+from deepity.compiler.plan.plan import Plan
+from deepity.compiler.trace.structured import outer, product, take
 
 CACHE_LINE = 64
 WIDEST_PANEL = 80  # elements
+ONE = Sizes(1, 1)
 
 
 class View(NamedTuple):
@@ -42,13 +45,13 @@ def aligned_zeros(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def storage_shape(
-    type: Type, target: Target, dtype: np.dtype[Any], batch: int, steps: int, padded: bool = True
+    type: Type, target: Target, dtype: np.dtype[Any], sizes: Sizes, padded: bool = True
 ) -> tuple[int, int, int, int, int]:
     lanes = target.vector_bytes // dtype.itemsize
     columns = lanes * target.panel_vectors(math.ceil(type.width / lanes)) if padded else type.width
-    frames = steps if type.kind == Kind.FRAMES else 1
+    frames = sizes.steps if type.kind == Kind.FRAMES else 1
     # An odd number of samples keeps neighbouring positions out of the same cache sets.
-    samples = 1 if type.kind == Kind.SHARED else batch | (type.positions > 1)
+    samples = 1 if type.kind == Kind.SHARED else sizes.batch | (type.positions > 1)
     return frames, math.ceil(type.width / columns), type.positions, samples, columns
 
 
@@ -60,11 +63,11 @@ def unpadded(plan: Plan, lanes: int) -> set[Node]:
     chosen = {
         kernel.anchor
         for kernel in plan.kernels
-        if kernel.anchor and kernel.anchor.op == "take" and kernel.type.kind == Kind.ROWS
+        if kernel.anchor and kernel.op is take and kernel.type.kind == Kind.BATCH
         if kernel.is_bare and kernel.type.width < lanes
     }
     for kernel in plan.kernels:
-        by_number = kernel.anchor is not None and kernel.anchor.op in ("product", "outer", "take")
+        by_number = kernel.op in (product, outer, take)
         chosen.difference_update(kernel.reads[by_number:])
         chosen.difference_update(x for x in kernel.stores if x is not kernel.anchor)
     return chosen
@@ -76,13 +79,12 @@ class Buffer:
         type: Type,
         target: Target,
         dtype: np.dtype[Any],
-        batch: int = 1,
-        steps: int = 1,
+        sizes: Sizes = ONE,
         padded: bool = True,
     ) -> None:
         self.type = type
         self.lanes = lanes = target.vector_bytes // dtype.itemsize
-        shape = storage_shape(type, target, dtype, batch, steps, padded)
+        shape = storage_shape(type, target, dtype, sizes, padded)
         _, self.panels, _, _, self.columns = shape
         self.vectors = math.ceil(self.columns / lanes)
         # A transpose reads whole blocks, so up to a panel's width of rows past the last.
@@ -117,13 +119,12 @@ class Buffer:
 
 
 class Plain:
-    """A buffer as a plain array: a (positions, width) matrix, (batch, n) rows or
+    """A buffer as a plain array: a (positions, width) matrix, (batch, n) samples or
     (steps, batch, n) frames."""
 
-    def __init__(self, buffer: Buffer, batch: int = 1, steps: int = 1) -> None:
+    def __init__(self, buffer: Buffer, sizes: Sizes = ONE) -> None:
         kind, positions, width = buffer.type
-        leading = (steps, batch)[2 - kind :]
-        self.shape = (*leading, positions * width) if kind else (positions, width)
+        leading, self.shape = sizes.leading(buffer.type), sizes.plain(buffer.type)
         self.dtype = buffer.array.dtype
         frames, samples = (1, 1, *leading)[-2:]
         ours = buffer.array[:frames, :, :, :samples].transpose(0, 3, 2, 1, 4)

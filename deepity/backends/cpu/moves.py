@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import Buffer, View
-from deepity.program.tables import ABSENT, Table
+from deepity.compiler.ir.tables import ABSENT, Table
 
 
 def transpose(e: Emitter, call: Int, /, grid: Grid, x: View) -> None:

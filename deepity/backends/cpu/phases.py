@@ -5,28 +5,32 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import reduce
+from itertools import groupby
 
 from deepity.backends.cpu import control
 from deepity.backends.cpu.control import Gate
 from deepity.backends.cpu.front import front_of
-from deepity.backends.cpu.intake import Intake
+from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, View
 from deepity.backends.cpu.threads import LOCKS, Cost, fork
-from deepity.program.fusion import Kernel
-from deepity.program.node import Kind, Node
-from deepity.program.plan import Block, Plan
+from deepity.compiler.ir.node import ConstantArray, Kind, Node, Variable
+from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.plan.hazards import levels
+from deepity.compiler.plan.plan import Block, Plan
+from deepity.compiler.trace.structured import product
 
-BLOCK_ROWS = 144
+BLOCK_SAMPLES = 144
 # A thread that takes its own samples reads all the weights. These many repay that, for weights
 # that stay in its cache and for those that do not.
-ROWS_FOR_CACHED, ROWS_FOR_STREAMED = 4, 16
+SAMPLES_FOR_CACHED, SAMPLES_FOR_STREAMED = 4, 16
 CACHE_BYTES = 2**20
 
 
 class Split(Enum):
-    ROWS = auto()  # each thread takes some of the samples, and needs nothing from the others
+    SAMPLES = auto()  # each thread takes some of the samples, and needs nothing from the others
     CHUNKS = auto()  # each thread takes some of the result
     WITHIN = auto()  # a loop whose threads meet during each step; it hands out its own phases
 
@@ -46,49 +50,43 @@ class _Work:
         """Open whenever any command's is."""
         return Gate(*map(min, zip(*(gate for _, gate in self.commands), strict=True)))
 
-    def must_precede(self, other: _Work) -> bool:
-        return not (
-            self.writes.isdisjoint(other.reads)
-            and self.writes.isdisjoint(other.writes)
-            and self.reads.isdisjoint(other.writes)
-        )
-
-    def absorb(self, other: _Work) -> None:
+    def absorb(self, other: _Work) -> _Work:
         self.commands += other.commands
         self.cost = Cost(*map(sum, zip(self.cost, other.cost, strict=True)))
         self.reads |= other.reads
         self.writes |= other.writes
+        return self
 
 
 class Arranger:
-    """With `split_rows`, each thread takes its own samples through whole loops. Without it,
+    """With `split_samples`, each thread takes its own samples through whole loops. Without it,
     threads share each kernel's columns, which suits a few samples and large weights."""
 
-    def __init__(self, binder: KernelBinder, split_rows: bool, threaded: bool) -> None:
+    def __init__(self, binder: KernelBinder, split_samples: bool, threaded: bool) -> None:
         self.binder = binder
         self.closure = binder.linker.closure
-        self.rows_split = Split.ROWS if split_rows else Split.CHUNKS
+        self.batch_split = Split.SAMPLES if split_samples else Split.CHUNKS
         self.threaded = threaded
 
-    def program(self, intakes: Iterable[Intake]) -> Closure:
+    def program(self, input_copies: Iterable[InputCopy]) -> Closure:
         work: list[_Work] = []
         prepared = _of_variables_alone(self.binder.plan)
         for block in self.binder.plan.blocks:
             needed = (x for x in block.kernels if x.anchor not in self.binder.avoided)
             kernels = [self._kernel(x, x in prepared) for x in needed]
             work += kernels if block.loop is None else [self._loop(block, kernels)]
-        for intake in intakes:
-            first_use = next((i for i, x in enumerate(work) if intake.buffer in x.reads), 0)
-            cost = Cost(per_row=intake.buffer.type.width // 2)
-            copy = [(intake.command(self.binder.linker), Gate())]
-            work.insert(first_use, _Work(copy, self.rows_split, cost, writes={intake.buffer}))
+        for input_copy in input_copies:
+            first_use = next((i for i, x in enumerate(work) if input_copy.buffer in x.reads), 0)
+            cost = Cost(per_sample=input_copy.buffer.type.width // 2)
+            copy = [(input_copy.command(self.binder.linker), Gate())]
+            work.insert(first_use, _Work(copy, self.batch_split, cost, writes={input_copy.buffer}))
         return self.closure(control.without_denormals, self._in_phases(work))
 
     def _kernel(self, kernel: Kernel, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))
         return _Work(
             [(self.binder.command(kernel), gate)],
-            self.rows_split if kernel.type.kind == Kind.ROWS else Split.CHUNKS,
+            self.batch_split if kernel.type.kind == Kind.BATCH else Split.CHUNKS,
             self.binder.cost(kernel),
             set(map(self.binder.buffer, kernel.reads)),
             set(map(self.binder.buffer, kernel.stores)),
@@ -96,25 +94,32 @@ class Arranger:
 
     def _loop(self, block: Block, body: list[_Work]) -> _Work:
         assert block.loop
-        assert block.wavefront
         reads = {buffer for work in body for buffer in work.reads}
-        if all(work.split is Split.ROWS for work in body):
+        if all(work.split is Split.SAMPLES for work in body):
             step = self._sequence([command for work in body for command in work.commands])
-            split, cost = Split.ROWS, Cost(per_row_step=sum(work.cost.per_row for work in body))
+            split, cost = (
+                Split.SAMPLES,
+                Cost(per_sample_step=sum(work.cost.per_sample for work in body)),
+            )
         else:
             step, split, cost = self._in_phases(body), Split.WITHIN, Cost()
         running = self.binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
-        carries = block.wavefront.still_until.keys() & self.binder.buffers.keys()
-        still_until = {self.binder.buffer(x): block.wavefront.still_until[x] for x in carries}
+        still = block.wavefront.still_until if block.wavefront else {}
+        still_until = {self.binder.buffer(x): still[x] for x in still.keys() & self.binder.buffers}
         advance = front_of(self.binder.linker, still_until) or 0
         loop = self.closure(control.repeat, step, int(block.loop.reverse), running, advance)
         return _Work([(loop, Gate())], split, cost, reads)
 
     def _in_phases(self, work: list[_Work]) -> Closure:
         phases: list[_Work] = []
-        for each in work:
-            phase = _phase_to_join(phases, each)
-            phase.absorb(each) if phase else phases.append(each)
+        for split, run in groupby(work, lambda x: x.split):
+            if split is Split.WITHIN:
+                phases += run
+            elif split is Split.SAMPLES:
+                phases.append(reduce(_Work.absorb, run))
+            else:
+                side_by_side = levels(run, lambda x: (x.reads, x.writes))
+                phases += (reduce(_Work.absorb, level) for level in side_by_side)
         return self._sequence([(self._dispatched(phase), phase.gate) for phase in phases])
 
     def _sequence(self, commands: list[tuple[Closure, Gate]], independent: bool = False) -> Closure:
@@ -122,36 +127,25 @@ class Arranger:
 
     def _dispatched(self, work: _Work) -> Closure:
         command = self._sequence(work.commands, independent=work.split is Split.CHUNKS)
-        if work.split is Split.ROWS:
-            command = self.closure(control.row_blocks, command, BLOCK_ROWS)
+        if work.split is Split.SAMPLES:
+            command = self.closure(control.sample_blocks, command, BLOCK_SAMPLES)
         if not self.threaded or work.split is Split.WITHIN:
             return command
         return self.closure(fork, command, work.cost, LOCKS)
 
 
-def least_split_rows(plan: Plan, buffers: Mapping[Node, Buffer], threads: int) -> int:
+def least_split_samples(plan: Plan, buffers: Mapping[Node, Buffer], threads: int) -> int:
     """The batch from which threads divide the samples, and not each product's columns."""
     divisible: set[Buffer] = set()
     whole: set[Buffer] = set()
     for kernel in plan.kernels:
-        if kernel.anchor and kernel.anchor.op == "product":
-            weights = buffers[plan.home(kernel.anchor.args[1])]
+        if kernel.op is product:
+            weights = buffers[plan.home(kernel.inputs[1])]
             has_enough = weights.panels * kernel.type.positions >= threads
             (divisible if has_enough else whole).add(weights)
     spared, left = (sum(x.array.nbytes for x in each) for each in (divisible, whole))
-    rows = ROWS_FOR_STREAMED if spared > max(CACHE_BYTES, left) else ROWS_FOR_CACHED
-    return rows * threads if threads > 1 else 0
-
-
-def _phase_to_join(phases: list[_Work], work: _Work) -> _Work | None:
-    if work.split is not Split.CHUNKS:
-        return phases[-1] if phases and phases[-1].split is work.split is Split.ROWS else None
-    earliest = None
-    for phase in reversed(phases):
-        if phase.split is not Split.CHUNKS or phase.must_precede(work):
-            break
-        earliest = phase
-    return earliest
+    each = SAMPLES_FOR_STREAMED if spared > max(CACHE_BYTES, left) else SAMPLES_FOR_CACHED
+    return each * threads if threads > 1 else 0
 
 
 def _of_variables_alone(plan: Plan) -> set[Kernel]:
@@ -161,7 +155,7 @@ def _of_variables_alone(plan: Plan) -> set[Kernel]:
     for kernel in (x for block in plan.blocks if not block.loop for x in block.kernels):
         if (
             kernel.type.kind == Kind.SHARED
-            and all(x.op in ("variable", "array") or x in lasting for x in kernel.reads)
+            and all(isinstance(x, Variable | ConstantArray) or x in lasting for x in kernel.reads)
             and all(buffer is value for buffer, value in kernel.stores.items())
         ):
             kernels.add(kernel)

@@ -14,7 +14,7 @@ from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import CACHE_LINE, Buffer, View
 from deepity.backends.cpu.tiles import SEGMENT_BYTES
-from deepity.program.tables import Window
+from deepity.compiler.ir.tables import Window
 
 UNLIMITED = 2**40
 OUTER_DEPTH = 128  # samples summed in one pass, so that their rows stay in the nearest cache

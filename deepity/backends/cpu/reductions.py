@@ -7,12 +7,13 @@ import math
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.layout import View
+from deepity.backends.cpu.vector_math import larger
 
 _IDENTITY = {"sum": 0.0, "unpool": 0.0, "max": -math.inf, "argmax": -math.inf}
 
 
 def _combined(how: str, a: Real, b: Real) -> Real:
-    return a + b if _IDENTITY[how] == 0 else ((b > a) | b.differs(b)).select(b, a)
+    return a + b if _IDENTITY[how] == 0 else larger(a, b)
 
 
 def reduce_columns(
@@ -38,7 +39,7 @@ def reduce_columns(
         e.store(folded, chunk.tile, row * e.vector_bytes)
 
 
-def sum_rows(e: Emitter, call: Int, /, grid: Grid, x: View, framed: Int) -> None:
+def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, framed: Int) -> None:
     context = Context.load(e, call)
     with each_chunk(e, context, grid) as chunk, e.loop(0, grid.row_bytes, e.vector_bytes) as column:
         total = e.variable(e.vector(0))

@@ -73,7 +73,7 @@ class Pool:
 
     def forget_workers(self) -> None:
         self.in_use = threading.Lock()
-        self.mailboxes = 0
+        self.mailboxes, self.size = 0, 1  # which counts the caller
         self._workers: list[Closure] = []
 
     def hire(self, jit: Jit, threads: int) -> None:
@@ -95,10 +95,7 @@ class Pool:
             linker.link()
             self._workers.append(worker)
             start(worker.function, worker.address)
-
-    @property
-    def size(self) -> int:
-        return len(self._workers) + 1
+            self.size += 1
 
 
 LOCKS = _Locks(
@@ -128,14 +125,14 @@ class Cost(NamedTuple):
     """Estimated cycles: in all, for each sample, and for each sample at each step."""
 
     fixed: Any = 0
-    per_row: Any = 0
-    per_row_step: Any = 0
+    per_sample: Any = 0
+    per_sample_step: Any = 0
 
 
 def fork(e: Emitter, call: Int, /, command: Int, cost: Cost, locks: _Locks) -> None:
     """Run `command` in as many parts as its cost repays, and wait for them all."""
     context = Context.load(e, call)
-    cycles = cost.fixed + context.count * (cost.per_row + context.steps * cost.per_row_step)
+    cycles = cost.fixed + context.count * (cost.per_sample + context.steps * cost.per_sample_step)
     parts = (cycles // PART_CYCLES).at_most(context.threads).at_least(1)
     with e.loop(1, parts) as part:
         mailbox = context.mailboxes + part * _MAILBOX_BYTES

@@ -1,13 +1,12 @@
-"""The elementwise primitives on vectors, each good to a few units of rounding.
+"""The elementwise ops on vectors, each good to a few units of rounding.
 
-No multiply and add are merged across primitives. A value is then the same in whichever kernel
+No multiply and add are merged across ops. A value is then the same in whichever kernel
 computes it, which keeps an error that should be zero exactly zero.
 """
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +15,8 @@ from llvmlite import ir
 
 from deepity.backends.cpu.emitter import I32, Emitter, Int, Real
 from deepity.backends.formulas import HASH_MULTIPLIERS, erf_of_magnitude, hash_words, horner
+from deepity.compiler.ir.node import Op
+from deepity.compiler.trace import elementwise as ew
 
 
 class _Format(NamedTuple):
@@ -57,33 +58,18 @@ _FORMATS = {
 
 _LARGEST_ANGLE = 1e4  # beyond this, the C library takes over
 
-_ARITHMETIC: dict[str, Callable[..., Real]] = {
-    "broadcast": lambda x: x,
-    "detach": lambda x: x,
-    "negative": operator.neg,
-    "square": lambda x: x * x,
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "maximum": lambda a, b: (b > a).select(b, a),
-    "minimum": lambda a, b: (b < a).select(b, a),
-    "where": lambda c, a, b: c.differs(0).select(a, b),
-}
-_TESTS: dict[str, Callable[..., Int]] = {
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "equal": Real.equals,
-    "isfinite": lambda x: (x - x).equals(0),
-}
+
+def evaluate(e: Emitter, op: Op, *args: Real) -> Real:
+    value = FORMULAS[op](e, *args)
+    return value.select(e.vector(1), 0) if isinstance(value, Int) else value
 
 
-def evaluate(e: Emitter, op: str, *args: Real) -> Real:
-    if op in _ARITHMETIC:
-        return _ARITHMETIC[op](*args)
-    if op in _TESTS:
-        return _TESTS[op](*args).select(e.vector(1), 0)
-    return _FUNCTIONS[op](e, *args)
+def larger(a: Real, b: Real) -> Real:
+    return ((b > a) | b.differs(b)).select(b, a)
+
+
+def _smaller(a: Real, b: Real) -> Real:
+    return ((b < a) | b.differs(b)).select(b, a)
 
 
 def _exp(e: Emitter, x: Real) -> Real:
@@ -113,10 +99,6 @@ def _sqrt(e: Emitter, x: Real) -> Real:
     root = x * estimate
     refined = e.fma(root, e.fma(root, -0.5 * estimate, 0.5), root)
     return (x.equals(0) | x.equals(math.inf)).select(x, refined)
-
-
-def _sigmoid(e: Emitter, x: Real) -> Real:
-    return 1 / (1 + _exp(e, -x))
 
 
 def _erf(e: Emitter, x: Real) -> Real:
@@ -164,17 +146,32 @@ def _hash(e: Emitter, *args: Real) -> Real:
     return Real(e.builder, e.builder.sitofp(mixed.ir, e.vector_type))
 
 
-_FUNCTIONS: dict[str, Callable[..., Real]] = {
-    "abs": lambda e, x: e.math("fabs", x),
-    "sin": partial(_sinusoid, "sin"),
-    "cos": partial(_sinusoid, "cos"),
-    "sqrt": _sqrt,
-    "exp": _exp,
-    "tanh": _tanh,
-    "sigmoid": _sigmoid,
-    "erf": _erf,
-    "log": _log,
-    "hash": _hash,
+FORMULAS: dict[Op, Callable[..., Real | Int]] = {
+    ew.broadcast: lambda e, x: x,
+    ew.stop_gradient: lambda e, x: x,
+    ew.where: lambda e, c, a, b: c.differs(0).select(a, b),
+    ew.negative: lambda e, x: -x,
+    ew.add: lambda e, a, b: a + b,
+    ew.subtract: lambda e, a, b: a - b,
+    ew.multiply: lambda e, a, b: a * b,
+    ew.divide: lambda e, a, b: a / b,
+    ew.abs: lambda e, x: e.math("fabs", x),
+    ew.square: lambda e, x: x * x,
+    ew.sqrt: _sqrt,
+    ew.log: _log,
+    ew.exp: _exp,
+    ew.sin: partial(_sinusoid, "sin"),
+    ew.cos: partial(_sinusoid, "cos"),
+    ew.tanh: _tanh,
+    ew.sigmoid: lambda e, x: 1 / (1 + _exp(e, -x)),
+    ew.erf: _erf,
+    ew.maximum: lambda e, a, b: larger(a, b),
+    ew.minimum: lambda e, a, b: _smaller(a, b),
+    ew.greater: lambda e, a, b: a > b,
+    ew.greater_equal: lambda e, a, b: a >= b,
+    ew.equal: lambda e, a, b: a.equals(b),
+    ew.isfinite: lambda e, x: (x - x).equals(0),
+    ew.hash: _hash,
 }
 
 
@@ -195,4 +192,4 @@ def _polynomial(e: Emitter, x: Real, coefficients: Sequence[float]) -> Real:
 
 
 def _clamped(x: Real, low: float, high: float) -> Real:
-    return _ARITHMETIC["minimum"](_ARITHMETIC["maximum"](x, x.like(low)), x.like(high))
+    return _smaller(larger(x, x.like(low)), x.like(high))

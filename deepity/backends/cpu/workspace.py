@@ -8,14 +8,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from deepity.backends.base import Backend, Runner, Workspace
-from deepity.backends.cpu.bfloat16 import pack_coarse_operands
+from deepity.backends.cpu.bfloat16 import pack_operands
 from deepity.backends.cpu.layout import Buffer, Plain
 from deepity.backends.cpu.runner import Counter, CPURunner
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import MAX_THREADS, default_threads
-from deepity.program.node import Kind, Type
-from deepity.program.plan import Plan
-from deepity.program.program import Program
+from deepity.compiler.ir.node import Kind, Type
+from deepity.compiler.ir.program import Program
+from deepity.compiler.pipeline import planned
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class CPUWorkspace(Workspace):
         super().__init__(dtype)
         self.target = target
         self.threads = threads
-        self.coarse_products = dtype == "mixed" and target.bfloat16 is not None
+        self.low_precision = dtype == "mixed" and target.bfloat16 is not None
         self.variables: dict[str, Buffer] = {}
         self.writes = Counter()
 
@@ -56,6 +56,6 @@ class CPUWorkspace(Workspace):
         return Plain(self.variables[name]).read()
 
     def runner(self, program: Program) -> Runner:
-        plan = Plan(program)
-        pack_coarse_operands(plan)
+        plan = planned(program)
+        pack_operands(plan)
         return CPURunner(self, plan)

@@ -44,10 +44,10 @@ class Blas:
         self.scratch = cupy.empty(SCRATCH_BYTES, np.uint8)
 
     def multiply(self, gemm: Gemm, stream: int) -> None:
-        x, y, result, rows, columns, depth, dtype, coarse = gemm
+        x, y, result, rows, columns, depth, dtype, low_precision = gemm
         type, compute = _FLOAT64, _COMPUTE_FLOAT64
         if dtype == np.float32:
-            type, compute = _FLOAT32, _COMPUTE_TF32 if coarse else _COMPUTE_FLOAT32
+            type, compute = _FLOAT32, _COMPUTE_TF32 if low_precision else _COMPUTE_FLOAT32
         one, zero = (np.array(number, dtype).tobytes() for number in (1, 0))
         first, second, third = ((matrix.address, type, matrix.pitch) for matrix in (y, x, result))
         # cuBLAS stores by columns, so it is asked for the transpose of the product.

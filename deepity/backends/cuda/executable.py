@@ -14,18 +14,21 @@ from deepity.backends.base import Array
 from deepity.backends.cuda.layout import (
     LANES,
     MOST_PACKS,
-    Sizes,
     listed_reads,
     padded,
     pitch,
+    stored,
     table_of,
 )
 from deepity.backends.cuda.routines import Library, Tiles
-from deepity.backends.cuda.schedule import Job, Journey, Scheduler, Wave
+from deepity.backends.cuda.schedule import Grouped, Job, Persistent, Scheduler
 from deepity.backends.cuda.source import launch_source, routine_source
-from deepity.program.node import Kind, Node, Type
-from deepity.program.plan import Block, Plan
-from deepity.program.tables import Table, Window
+from deepity.backends.sizes import Sizes
+from deepity.compiler.ir.node import ConstantArray, Kind, Node, Type, Variable
+from deepity.compiler.ir.tables import Table, Window
+from deepity.compiler.plan.lifetimes import Order, shared_storage
+from deepity.compiler.plan.plan import Block, Plan
+from deepity.compiler.trace.structured import outer
 
 if TYPE_CHECKING:
     from deepity.backends.cuda.device import Device
@@ -33,7 +36,7 @@ if TYPE_CHECKING:
 STEPS_BETWEEN_LOOKS = 16  # at whether any sample is still running
 MEMORY_ADVICE = 'Use a smaller batch or network, free some of its memory, or use device="cpu".'
 _LAUNCH = struct.Struct("2Q6I")  # as in launches.cuh
-_PER_SAMPLE = Type(Kind.ROWS, 1, 1)
+_PER_SAMPLE = Type(Kind.BATCH, 1, 1)
 
 
 class Operand(NamedTuple):
@@ -54,11 +57,11 @@ class Gemm(NamedTuple):
     columns: int
     depth: int
     dtype: np.dtype[Any]
-    coarse: bool
+    low_precision: bool
 
 
 class _Product(NamedTuple):
-    """Work for cuBLAS, ahead of the wave that holds its epilogue."""
+    """Work for cuBLAS, ahead of the launch that holds its epilogue."""
 
     job: Job
     result: int
@@ -66,7 +69,7 @@ class _Product(NamedTuple):
 
 @dataclass
 class _Launch:
-    form: Wave | Journey
+    form: Grouped | Persistent
     source: str
     table: int
     entries: int
@@ -85,10 +88,12 @@ class Executable:
         capacity: Sizes,
     ) -> None:
         self.device, self.plan, self.dtype, self.capacity = device, plan, dtype, capacity
-        self.buffers = self._allocated(variables)
         self._kept: list[Array] = []
         self._tables: dict[tuple[Table | Window, bool], int] = {}
         scheduled = Scheduler(plan, capacity, dtype.itemsize, mixed, device.limits).launches()
+        # Memory is shared only between launches, so that sharing holds no kernel back.
+        order = [[[job.kernel for job in form.jobs] for form in forms] for forms in scheduled]
+        self.buffers = self._allocated(variables, order)
         self._blocks = [
             (block, [self._bound(form) for form in forms])
             for block, forms in zip(plan.blocks, scheduled, strict=True)
@@ -96,7 +101,7 @@ class Executable:
         self._functions = device.compile(
             {launch.source for _, launches in self._blocks for launch in launches}
         )
-        looped = [(block, x) for block, x in self._blocks if block.loop and not _is_journey(x)]
+        looped = [(block, x) for block, x in self._blocks if block.loop and not _is_persistent(x)]
         self.launches_per_step = sum(len(launches) for _, launches in looped)
         self.waits_for_the_host = any(self._running(block) is not None for block, _ in looped)
 
@@ -106,7 +111,7 @@ class Executable:
     def run(self, sizes: Sizes) -> None:
         """Queue every launch."""
         for block, launches in self._blocks:
-            looping = block.loop is not None and not _is_journey(launches)
+            looping = block.loop is not None and not _is_persistent(launches)
             running = self._running(block) if looping else None
             for done in range(sizes.steps if looping else 1):
                 for launch in launches:
@@ -122,7 +127,7 @@ class Executable:
     def _launch(self, launch: _Launch, block: Block, sizes: Sizes, done: int) -> None:
         reverse = block.loop is not None and block.loop.reverse
         blocks, repeats, running = launch.entries, 1, 0
-        if isinstance(launch.form, Journey):
+        if isinstance(launch.form, Persistent):
             blocks = sizes.samples(launch.form.jobs[0].kernel.type)
             if launch.form.repeats:
                 repeats, flags = sizes.steps, self._running(block)
@@ -143,21 +148,26 @@ class Executable:
         anchor = product.job.kernel.anchor
         assert anchor
         x, y = (self._operand(arg, sizes, step) for arg in anchor.args)
-        rows, depth = sizes.stored(anchor.args[0].type)[0], anchor.args[0].type.width
-        if anchor.op == "outer":
+        rows, depth = stored(sizes, anchor.args[0].type)[0], anchor.args[0].type.width
+        if anchor.op is outer:
             x, rows, depth = x._replace(transposed=True), depth, rows
         result = Operand(product.result, pitch(anchor.type.width))
-        coarse = product.job.routine.problem.coarse
-        self.device.multiply(Gemm(x, y, result, rows, anchor.type.width, depth, self.dtype, coarse))
+        low_precision = product.job.routine.problem.low_precision
+        self.device.multiply(
+            Gemm(x, y, result, rows, anchor.type.width, depth, self.dtype, low_precision)
+        )
 
     def _operand(self, value: Node, sizes: Sizes, step: int) -> Operand:
-        buffer, (rows, columns) = self.plan.home(value), sizes.stored(value.type)
+        buffer, (rows, columns) = self.plan.home(value), stored(sizes, value.type)
         skipped = step * rows * columns if buffer.type.kind > value.type.kind else 0
         return Operand(self.address(buffer) + skipped * self.dtype.itemsize, columns)
 
-    def _allocated(self, variables: Mapping[str, Array]) -> dict[Node, Array]:
-        buffers = {x: variables[x.attr[0]] for x in self.plan.buffers if x.op == "variable"}
-        shapes = {x: self.capacity.stored(x.type) for x in self.plan.buffers if x not in buffers}
+    def _allocated(self, variables: Mapping[str, Array], order: Order) -> dict[Node, Array]:
+        storage = shared_storage(self.plan, order)
+        buffers: dict[Node, Array] = {
+            x: variables[x.name] for x in storage if isinstance(x, Variable)
+        }
+        shapes = {x: stored(self.capacity, x.type) for x in storage.values() if x not in buffers}
         needed = sum(map(math.prod, shapes.values())) * self.dtype.itemsize
         if needed > (free := self.device.free_memory()):
             raise MemoryError(
@@ -165,7 +175,7 @@ class Executable:
                 + MEMORY_ADVICE
             )
         largest = max(
-            (math.prod(self.capacity.stored(x.type)) for x in self.plan.buffers), default=0
+            (math.prod(stored(self.capacity, x.type)) for x in self.plan.buffers), default=0
         )
         if largest > MOST_PACKS * LANES:
             raise MemoryError(
@@ -174,16 +184,16 @@ class Executable:
             )
         for node, shape in shapes.items():
             buffers[node] = self.device.zeros(shape, self.dtype)
-            if node.op == "array":
-                self.device.write(buffers[node], padded(node.attr.array, self.dtype))
-        return buffers
+            if isinstance(node, ConstantArray):
+                self.device.write(buffers[node], padded(node.data.array, self.dtype))
+        return {node: buffers[owner] for node, owner in storage.items()}
 
-    def _bound(self, form: Wave | Journey) -> _Launch:
+    def _bound(self, form: Grouped | Persistent) -> _Launch:
         """Write a launch's table: see launches.cuh."""
         texts = [routine_source(job, self.plan) for job in form.jobs]
         routines = sorted(set(texts))
-        is_wave = isinstance(form, Wave)
-        cycles = [job.routine.block_cycles() if is_wave else np.zeros(1) for job in form.jobs]
+        is_grouped = isinstance(form, Grouped)
+        cycles = [job.routine.block_cycles() if is_grouped else np.zeros(1) for job in form.jobs]
         count = sum(map(len, cycles))
         entries = []
         words: list[int] = []
@@ -210,7 +220,7 @@ class Executable:
         anchor, routine, zeros = job.kernel.anchor, job.routine, self.device.zeros
         splits, x, y, reads, partials, arrivals = 1, 0, 0, 0, 0, 0
         if anchor and isinstance(routine, Library):
-            x = y = self._keep(zeros(self.capacity.stored(anchor.type), self.dtype))
+            x = y = self._keep(zeros(stored(self.capacity, anchor.type), self.dtype))
             products.append(_Product(job, x))
         elif anchor:
             x, y = (self.address(self.plan.home(anchor.args[index])) for index in (0, -1))
@@ -230,6 +240,6 @@ class Executable:
         return self.device.address(array)
 
 
-def _is_journey(launches: list[_Launch]) -> bool:
+def _is_persistent(launches: list[_Launch]) -> bool:
     """Whether a loop is a single launch."""
-    return any(isinstance(x.form, Journey) and x.form.repeats for x in launches)
+    return any(isinstance(x.form, Persistent) and x.form.repeats for x in launches)

@@ -5,40 +5,24 @@ Each row is padded with zeros to a whole number of packs, which threads load in 
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.program.node import Kind, Node, Type
-from deepity.program.tables import ABSENT, Table, Window
+from deepity.backends.sizes import Sizes
+from deepity.compiler.ir.node import Node, Type
+from deepity.compiler.ir.tables import ABSENT, Table, Window
 
 LANES = 4  # in a pack
 THREADS = 256  # in a block
 MOST_PACKS = 2**31 - 1  # in a buffer, since kernels index with 32 bits
 
 
-class Sizes(NamedTuple):
-    batch: int
-    steps: int
-
-    def leading(self, type: Type) -> tuple[int, ...]:
-        return (self.steps, self.batch)[2 - type.kind :]
-
-    def samples(self, type: Type) -> int:
-        return math.prod(self.leading(type))
-
-    def stored(self, type: Type) -> tuple[int, int]:
-        return self.samples(type) * type.positions, pitch(type.width)
-
-    def plain(self, type: Type) -> tuple[int, ...]:
-        """The shape of an argument or a result."""
-        if type.kind == Kind.SHARED:
-            return type.positions, type.width
-        return *self.leading(type), type.positions * type.width
+def stored(sizes: Sizes, type: Type) -> tuple[int, int]:
+    """The shape of a buffer."""
+    return sizes.samples(type) * type.positions, pitch(type.width)
 
 
 def packs(width: int) -> int:
@@ -62,7 +46,7 @@ def table_of(anchor: Node | None) -> Table | Window | None:
         return None
     if isinstance(anchor.attr, Table):
         return anchor.attr
-    window = replace(anchor.attr, coarse=False)
+    window = anchor.attr
     return None if window == Window(window.size, transposed=window.transposed) else window
 
 

@@ -12,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.backends.cuda.layout import LANES, THREADS, Sizes, listed_reads, packs, pitch, table_of
-from deepity.program.node import Node, Type
+from deepity.backends.cuda.layout import LANES, THREADS, listed_reads, packs, pitch, table_of
+from deepity.backends.sizes import Sizes
+from deepity.compiler.ir.node import Node, Op, Type
+from deepity.compiler.trace import structured as st
 
-PRODUCTS = ("product", "outer")
+PRODUCTS = (st.product, st.outer)
 SLICES = (1, 2, 4, 8, 16, 32, 64, 128)
 TILE_SHAPES = ((32, 32), (64, 32), (64, 64), (128, 32), (128, 64))
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -25,7 +27,7 @@ LIBRARY_ROWS = 512  # below this, tiles win for a weight's gradient by overlappi
 # Cycles, as measured on an H100.
 L1_LATENCY, L2_LATENCY, SPLIT_LATENCY = 150, 400, 2000
 # For one processor in one cycle.
-CACHED_BYTES, TILE_BYTES, EXACT_PRODUCTS, COARSE_PRODUCTS = 48, 32, 80, 256
+CACHED_BYTES, TILE_BYTES, EXACT_PRODUCTS, LOW_PRECISION_PRODUCTS = 48, 32, 80, 256
 
 
 class Limits(NamedTuple):
@@ -38,17 +40,17 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """A kernel's sizes. `coarse` allows a product the tensor cores."""
+    """A kernel's sizes. `low_precision` allows a product the tensor cores."""
 
     type: Type
     anchor: Node | None
     sizes: Sizes
     itemsize: int
-    coarse: bool
+    low_precision: bool
 
     @property
-    def op(self) -> str:
-        return self.anchor.op if self.anchor else ""
+    def op(self) -> Op | None:
+        return self.anchor.op.base if self.anchor else None
 
     @property
     def samples(self) -> int:
@@ -69,11 +71,11 @@ class Problem:
             return 1
         x, y = self.anchor.args[0].type, self.anchor.args[-1].type
         match self.op:
-            case "outer":
+            case st.outer:
                 return self.sizes.samples(y) * y.positions
-            case "sum_rows":
+            case st.sum_batch:
                 return self.sizes.samples(x)
-            case "product" | "sum_columns" | "max_columns":
+            case st.product | st.sum_columns | st.max_columns:
                 return int(self.reads.max()) * packs(x.width)
         return int(self.reads.max())
 
@@ -83,12 +85,13 @@ class Problem:
 
     @property
     def multiplications(self) -> int:
-        return self.outputs * LANES * self.terms * {"product": LANES, "outer": 1}.get(self.op, 0)
+        each = LANES if self.op is st.product else self.op is st.outer
+        return self.outputs * LANES * self.terms * each
 
     @cached_property
     def traffic(self) -> int:
         """The bytes that a fold loads. For products it is in proportion to the arithmetic."""
-        loads = {"product": LANES + 1, "outer": 1.25}.get(self.op, 1)
+        loads = LANES + 1 if self.op is st.product else 1.25 if self.op is st.outer else 1
         return int(self.outputs * self.terms * loads * LANES * self.itemsize)
 
 
@@ -102,15 +105,15 @@ class Fold:
     @property
     def compact(self) -> bool:
         """Whether its table leaves out the reads that are absent."""
-        return self.problem.op != "outer"
+        return self.problem.op is not st.outer
 
     @property
     def strip(self) -> int:
-        return 8 if self.problem.op == "transpose" else 1
+        return 8 if self.problem.op is st.transpose else 1
 
     @property
     def shared_bytes(self) -> int:
-        held = 3 if self.problem.op == "argmax_pool" else 1
+        held = 3 if self.problem.op is st.argmax_pool else 1
         return THREADS * held * LANES * self.problem.itemsize if self.slices > 1 else 0
 
     def blocks(self, samples: int) -> int:
@@ -126,7 +129,7 @@ class Fold:
         waiting = math.ceil(blocks / (2 * processors)) * self._latency(L2_LATENCY)
         return waiting + self.problem.traffic / CACHED_BYTES / min(processors, blocks)
 
-    def journey_cycles(self, processors: float, latency: int) -> float:
+    def persistent_cycles(self, processors: float, latency: int) -> float:
         """With a block for each sample."""
         samples = self.problem.samples
         waiting = math.ceil(samples / (2 * processors)) * self._latency(latency) * self.blocks(1)
@@ -174,8 +177,8 @@ class Tiles:
         """How many tiles a group has, and each group's depth."""
         problem = self.problem
         assert problem.anchor
-        taps, inputs = problem.anchor.attr.taps, pitch(problem.anchor.args[0].type.width)
-        if problem.op == "outer":
+        taps, inputs = problem.anchor.taps, pitch(problem.anchor.args[0].type.width)
+        if problem.op is st.outer:
             rows, depths = taps * inputs, np.array([problem.terms])
         elif self.by_position:
             rows, depths = problem.samples, problem.reads * inputs
@@ -196,7 +199,9 @@ class Tiles:
 
     def _cycles_to(self, depths: NDArray[np.int32]) -> NDArray[np.float64]:
         itemsize = self.problem.itemsize
-        rate = COARSE_PRODUCTS if self.problem.coarse else EXACT_PRODUCTS * 4 / itemsize
+        rate = (
+            LOW_PRECISION_PRODUCTS if self.problem.low_precision else EXACT_PRODUCTS * 4 / itemsize
+        )
         loading = (self.height + self.width) * itemsize / TILE_BYTES
         faster, slower = sorted((self.height * self.width / rate, loading))
         stages: NDArray[np.float64] = np.ceil(depths / (self.depth * self.splits))
@@ -222,7 +227,7 @@ def folds(problem: Problem) -> list[Fold]:
 def tilings(problem: Problem, limits: Limits) -> Iterator[Tiles]:
     if problem.op not in PRODUCTS:
         return
-    sparse = problem.op == "product" and table_of(problem.anchor) is not None
+    sparse = problem.op is st.product and table_of(problem.anchor) is not None
     # Room for two blocks on a processor is worth more than a fourth stage.
     room = {4: limits.shared_bytes // 2, 3: limits.shared_bytes, 2: limits.shared_bytes}
     for height, width in TILE_SHAPES:
@@ -235,7 +240,7 @@ def tilings(problem: Problem, limits: Limits) -> Iterator[Tiles]:
 def fastest(problem: Problem, limits: Limits, share: float) -> Routine:
     """The best routine for a kernel that has this share of the GPU."""
     large = problem.multiplications >= LIBRARY_WORK and table_of(problem.anchor) is None
-    if large and (problem.op == "product" or problem.terms >= LIBRARY_ROWS):
+    if large and (problem.op is st.product or problem.terms >= LIBRARY_ROWS):
         return Library(problem)
     routines: list[Routine] = [*folds(problem), *tilings(problem, limits)]
     return min(routines, key=lambda routine: routine.cycles(limits.processors * share))

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from deepity.backends.base import Array
 from deepity.backends.cuda.executable import Executable
-from deepity.backends.cuda.layout import THREADS, Sizes, pitch
+from deepity.backends.cuda.layout import THREADS, pitch
 from deepity.backends.cuda.source import MOST_MOVES, transfer_source
-from deepity.program.node import SCALAR, Kind, Node
-from deepity.program.plan import Plan
+from deepity.backends.sizes import Calls, Sizes
+from deepity.compiler.ir.node import SCALAR, Node
+from deepity.compiler.plan.plan import Plan
 
 if TYPE_CHECKING:
     from deepity.backends.cuda.workspace import CUDAWorkspace
@@ -31,24 +32,16 @@ class GraphRunner:
 
     def __init__(self, workspace: CUDAWorkspace, plan: Plan) -> None:
         self.device, self.dtype = workspace.device, workspace.dtype
-        self.has_frames = any(node.type.kind == Kind.FRAMES for node in plan.buffers)
-        self.build = partial(
-            Executable,
-            self.device,
-            plan,
-            workspace.variables,
-            self.dtype,
-            workspace.coarse_products,
-        )
-        self.executable: Executable | None = None
-        self.calls: dict[tuple[int, int], _Call] = {}
+        mixed = workspace.low_precision
+        allocate = partial(Executable, self.device, plan, workspace.variables, self.dtype, mixed)
+        self.calls = Calls(plan, allocate, _Call, MOST_GRAPHS)
         with self.device.current():
             (self.transfer,) = self.device.compile({transfer_source(self.dtype)}).values()
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
         device, dtype, sizes = self.device, self.dtype, (arguments["batch"], arguments["steps"])
         with device.current():
-            call = self.calls.get(sizes) or self._prepare(Sizes(*sizes))
+            call = self.calls[sizes]
             moves = [move(0, 1, 1, 0, 0, arguments[name]) for name, move in call.numbers]
             given = [device.asarray(arguments[port.name], dtype) for port in call.arrays]
             for port, array in zip(call.arrays, given, strict=True):
@@ -67,19 +60,6 @@ class GraphRunner:
             self.device.launch(
                 self.transfer, blocks, 0, _MOVES.pack(len(part), b"".join(part)), False
             )
-
-    def _prepare(self, sizes: Sizes) -> _Call:
-        if sizes.batch < 1 or not 0 <= sizes.steps < 2**31:
-            raise ValueError(f"A program cannot run {sizes.steps} steps on {sizes.batch} rows.")
-        held = self.executable.capacity if self.executable else Sizes(0, 1)
-        wanted = Sizes(max(sizes.batch, held.batch), max(sizes.steps * self.has_frames, held.steps))
-        if self.executable is None or wanted != held:
-            self.executable, self.calls = None, {}  # the old buffers make room for the new
-            self.executable = self.build(wanted)
-        if len(self.calls) == MOST_GRAPHS:
-            del self.calls[next(iter(self.calls))]
-        call = self.calls[sizes] = _Call(self.executable, sizes)
-        return call
 
 
 class _Port:

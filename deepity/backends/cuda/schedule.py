@@ -1,7 +1,7 @@
 """Arrange a plan's kernels into as few launches as pays.
 
-A wave is kernels that need nothing from each other, side by side. A journey is a run of kernels,
-or a whole loop, that one block takes a sample through.
+A grouped launch has kernels that need nothing from each other, side by side. In a persistent one,
+each block takes a sample through a run of kernels, or through a whole loop.
 """
 
 from __future__ import annotations
@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from deepity.backends.cuda.layout import Sizes
 from deepity.backends.cuda.routines import (
     L1_LATENCY,
     L2_LATENCY,
-    PRODUCTS,
     Fold,
     Limits,
     Problem,
@@ -24,10 +22,13 @@ from deepity.backends.cuda.routines import (
     fastest,
     folds,
 )
-from deepity.program.fusion import Kernel
-from deepity.program.node import SCALAR, Kind, Node
-from deepity.program.plan import Block, Plan
-from deepity.program.wavefront import NEVER
+from deepity.backends.sizes import Sizes
+from deepity.compiler.ir.node import SCALAR, Kind, Node
+from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.plan.hazards import levels
+from deepity.compiler.plan.plan import Block, Plan
+from deepity.compiler.plan.wavefront import NEVER
+from deepity.compiler.trace.structured import low_precision_product, outer
 
 LAUNCH_CYCLES = 1800
 L1_BYTES = 128 * 1024
@@ -39,13 +40,13 @@ class Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wave:
+class Grouped:
     jobs: list[Job]
     starts_early: bool  # it may be set up on the GPU while the launch before it still runs
 
 
 @dataclass(frozen=True)
-class Journey:
+class Persistent:
     jobs: list[Job]
     repeats: bool = False  # it is the whole of a loop
     starts_early = False
@@ -69,29 +70,29 @@ class Scheduler:
             problem = Problem(kernel.type, anchor, sizes, itemsize, mixed and _may_round(anchor))
             self.problems[kernel] = alike.setdefault(key, problem)
 
-    def launches(self) -> list[list[Wave | Journey]]:
+    def launches(self) -> list[list[Grouped | Persistent]]:
         """For each block of the plan. Loops take most of the time, so they choose first."""
         blocks = self.plan.blocks
         order = sorted(range(len(blocks)), key=lambda index: blocks[index].loop is None)
         arranged = {index: list(self._block(blocks[index])) for index in order}
         return [arranged[index] for index in range(len(blocks))]
 
-    def _block(self, block: Block) -> Iterator[Wave | Journey]:
+    def _block(self, block: Block) -> Iterator[Grouped | Persistent]:
         live = [kernel for kernel in block.kernels if kernel.stores and kernel.first_step < NEVER]
         waiting: list[Kernel] = []
-        for traveller, group in groupby(live, _traveller):
+        for unit, group in groupby(live, _unit_of):
             run = list(group)
             repeats = block.loop is not None and len(run) == len(live)
-            if traveller and (jobs := self._journey(run, repeats)):
-                yield from self._waves(waiting)
-                yield Journey(jobs, repeats)
+            if unit and (jobs := self._persistent(run, repeats)):
+                yield from self._grouped_launches(waiting)
+                yield Persistent(jobs, repeats)
                 waiting = []
             else:
                 waiting += run
-        yield from self._waves(waiting)
+        yield from self._grouped_launches(waiting)
 
-    def _journey(self, kernels: list[Kernel], repeats: bool) -> list[Job] | None:
-        """The kernels' jobs, if a journey would be quicker than waves."""
+    def _persistent(self, kernels: list[Kernel], repeats: bool) -> list[Job] | None:
+        """The kernels' jobs, if one persistent launch would be quicker than grouped ones."""
         processors, jobs = self.limits.processors, []
         problems = [self.problems[kernel] for kernel in kernels]
         cached = repeats and sum(x.traffic / x.samples for x in problems) <= L1_BYTES
@@ -99,12 +100,12 @@ class Scheduler:
         cycles = 0.0 if repeats else LAUNCH_CYCLES
         for kernel, problem in zip(kernels, problems, strict=True):
             routine = self.routines.get(problem) or min(
-                folds(problem), key=lambda fold: fold.journey_cycles(processors, latency)
+                folds(problem), key=lambda fold: fold.persistent_cycles(processors, latency)
             )
             if type(routine) is not Fold:
                 return None
             jobs.append(Job(kernel, routine))
-            cycles += routine.journey_cycles(processors, latency)
+            cycles += routine.persistent_cycles(processors, latency)
         for level in self._levels(kernels):
             cycles -= LAUNCH_CYCLES + max(
                 self._routine(kernel, share).cycles(processors * share)
@@ -115,13 +116,13 @@ class Scheduler:
         self.routines |= {routine.problem: routine for _, routine in jobs}
         return jobs
 
-    def _waves(self, kernels: list[Kernel]) -> Iterator[Wave]:
+    def _grouped_launches(self, kernels: list[Kernel]) -> Iterator[Grouped]:
         for level in self._levels(kernels):
             jobs = []
             for kernel, share in self._shares(level).items():
                 routine = self.routines[self.problems[kernel]] = self._routine(kernel, share)
                 jobs.append(Job(kernel, routine))
-            yield from map(self._wave, self._launchable(jobs))
+            yield from map(self._grouped, self._launchable(jobs))
 
     def _launchable(self, jobs: list[Job]) -> list[list[Job]]:
         """Folds join tiles only if all can start at once. Otherwise they queue for the few places
@@ -131,10 +132,10 @@ class Scheduler:
             return [jobs]
         return [tiled, [job for job in jobs if isinstance(job.routine, Fold)]]
 
-    def _wave(self, jobs: list[Job]) -> Wave:
+    def _grouped(self, jobs: list[Job]) -> Grouped:
         # Blocks that start early go wherever there is room, two long ones to a processor.
         brief = all(isinstance(job.routine, Fold) for job in jobs)
-        return Wave(jobs, starts_early=brief or _blocks(jobs) <= self.limits.processors)
+        return Grouped(jobs, starts_early=brief or _blocks(jobs) <= self.limits.processors)
 
     def _routine(self, kernel: Kernel, share: float) -> Routine:
         problem = self.problems[kernel]
@@ -149,33 +150,20 @@ class Scheduler:
         }
 
     def _levels(self, kernels: list[Kernel]) -> list[list[Kernel]]:
-        """Each kernel goes in the first level after all those that it must follow."""
-        levels: dict[int, list[Kernel]] = {}
-        written: dict[Node, int] = {}
-        used: dict[Node, int] = {}
-        for kernel in kernels:
-            reads = [self.plan.home(x) for x in kernel.reads]
-            follows = [written.get(x, -1) for x in reads] + [used.get(x, -1) for x in kernel.stores]
-            level = max(follows) + 1
-            levels.setdefault(level, []).append(kernel)
-            written |= dict.fromkeys(kernel.stores, level)
-            used |= {x: max(level, used.get(x, 0)) for x in (*reads, *kernel.stores)}
-        return list(levels.values())
+        return levels(kernels, lambda x: ([*map(self.plan.home, x.reads)], x.stores))
 
 
 def _blocks(jobs: list[Job]) -> int:
     return sum(len(job.routine.block_cycles()) for job in jobs)
 
 
-def _traveller(kernel: Kernel) -> str | None:
+def _unit_of(kernel: Kernel) -> str | None:
     """What one block could take through this kernel."""
-    if kernel.type.kind == Kind.ROWS:
+    if kernel.type.kind == Kind.BATCH:
         return "a sample"
     return "a number" if kernel.type == SCALAR else None
 
 
 def _may_round(anchor: Node | None) -> bool:
     """No difference is ever taken of a weight's gradient, so it too can bear the rounding."""
-    if anchor is None or anchor.op not in PRODUCTS:
-        return False
-    return anchor.op == "outer" or bool(anchor.attr.coarse)
+    return anchor is not None and anchor.op in (outer, low_precision_product)

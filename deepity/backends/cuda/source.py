@@ -17,45 +17,47 @@ from deepity.backends.cuda.layout import LANES, THREADS, listed_reads, table_of
 from deepity.backends.cuda.routines import Fold, Library
 from deepity.backends.cuda.schedule import Job
 from deepity.backends.formulas import HASH_MULTIPLIERS, hash_words
-from deepity.program.fusion import Kernel
-from deepity.program.node import Kind, Node, Type
-from deepity.program.plan import Plan
+from deepity.compiler.ir.node import Constant, Kind, Node, Op, Type
+from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.plan.plan import Plan
+from deepity.compiler.trace import elementwise as ew
+from deepity.compiler.trace import structured as st
 
 # Left to itself the compiler would round one expression differently in different kernels.
 OPTIONS = ("--std=c++17", "--fmad=false")
 MOST_MOVES = 16  # in one transfer
 
 _TEMPLATES = ("terms", "fold", "operands", "warps", "tiles", "launches")
-_ANCHORS = {
-    "product": "Product",
-    "outer": "Outer",
-    "transpose": "Transpose",
-    "sum_columns": "Columns",
-    "max_columns": "Columns",
-    "sum_rows": "Rows",
-    "sum_pool": "Pool",
-    "max_pool": "Pool",
-    "argmax_pool": "Winners",
-    "unpool": "Unpool",
-    "take": "Take",
+_ANCHORS: dict[Op | None, str] = {
+    st.product: "Product",
+    st.outer: "Outer",
+    st.transpose: "Transpose",
+    st.sum_columns: "Columns",
+    st.max_columns: "Columns",
+    st.sum_batch: "Batch",
+    st.sum_pool: "Pool",
+    st.max_pool: "Pool",
+    st.argmax_pool: "Winners",
+    st.unpool: "Unpool",
+    st.take: "Take",
 }
 # Any other operation is a function of the same name.
-_EXPRESSIONS = {
-    "broadcast": "{0}",
-    "detach": "{0}",
-    "negative": "-{0}",
-    "abs": "fabs({0})",
-    "square": "{0} * {0}",
-    "isfinite": "fabs({0}) < infinity()",
-    "sigmoid": "1 / (1 + exp(-{0}))",
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "equal": "{0} == {1}",
-    "where": "{0} != 0 ? {1} : {2}",
+EXPRESSIONS: dict[Op, str] = {
+    ew.broadcast: "{0}",
+    ew.stop_gradient: "{0}",
+    ew.negative: "-{0}",
+    ew.abs: "fabs({0})",
+    ew.square: "{0} * {0}",
+    ew.isfinite: "fabs({0}) < infinity()",
+    ew.sigmoid: "1 / (1 + exp(-{0}))",
+    ew.add: "{0} + {1}",
+    ew.subtract: "{0} - {1}",
+    ew.multiply: "{0} * {1}",
+    ew.divide: "{0} / {1}",
+    ew.greater: "{0} > {1}",
+    ew.greater_equal: "{0} >= {1}",
+    ew.equal: "{0} == {1}",
+    ew.where: "{0} != 0 ? {1} : {2}",
 }
 
 _EPILOGUE = """
@@ -97,8 +99,8 @@ def transfer_source(dtype: np.dtype[Any]) -> str:
 
 
 def launch_source(form: str, routines: Sequence[str], dtype: np.dtype[Any]) -> str:
-    """`form` is "wave" or "journey". A job names its routine by its place in `routines`."""
-    part = "tile" if form == "wave" else "sample"
+    """`form` is "grouped" or "persistent". A job names its routine by its place in `routines`."""
+    part = "tile" if form == "grouped" else "sample"
     spaces = [f"namespace routine{i} {{{text}}}\n" for i, text in enumerate(routines)]
     cases = "\n      ".join(
         f"case {i}: return routine{i}::Routine::{part}(job, number);" for i in range(len(routines))
@@ -118,7 +120,7 @@ def routine_source(job: Job, plan: Plan) -> str:
         instance = _instance("Fold", anchor, "Epilogue", routine.slices, routine.strip)
     else:
         operands = _instance(f"{name}Operands", terms, int(routine.by_position))
-        sums = "CoarseSums" if routine.problem.coarse else "ExactSums"
+        sums = "LowPrecisionSums" if routine.problem.low_precision else "ExactSums"
         shape = routine.height, routine.width, routine.depth, routine.stages
         instance = _instance("Tiles", operands, "Epilogue", sums, *shape, int(routine.splits > 1))
     return f"{_epilogue(kernel, plan)}using Routine = {instance};\n"
@@ -135,7 +137,7 @@ def _instance(name: str, *arguments: object) -> str:
 
 
 def _matrix(type: Type, buffer: Node | None = None) -> str:
-    at_step = buffer is not None and buffer.type.kind == Kind.FRAMES and type.kind == Kind.ROWS
+    at_step = buffer is not None and buffer.type.kind == Kind.FRAMES and type.kind == Kind.BATCH
     return _instance("Matrix", type.kind.name, type.positions, type.width, int(at_step))
 
 
@@ -147,7 +149,8 @@ def _terms(job: Job, anchor: Node, plan: Plan) -> str:
     reads = "Dense"
     if table is not None:
         reads = _instance("Table", listed_reads(table, job.routine.compact).shape[1] - 1)
-    return _instance("Terms", result, x, y, reads, "Max" if anchor.op.startswith("max") else "Sum")
+    merge = "Max" if anchor.op.base in (st.max_columns, st.max_pool) else "Sum"
+    return _instance("Terms", result, x, y, reads, merge)
 
 
 def _epilogue(kernel: Kernel, plan: Plan) -> str:
@@ -158,7 +161,7 @@ def _epilogue(kernel: Kernel, plan: Plan) -> str:
     lines: list[str] = []
     for node in kernel.nodes:
         arguments = [names.get(x) or _immediate(x) for x in node.args]
-        expression = _expression(node.op, arguments, lines)
+        expression = _expression(node.op.base, arguments, lines)
         names[node] = f"v{len(lines)}"
         lines.append(f"const real {names[node]} = {expression};")
     lines += [f"out[{i}][lane] = {names[x]};" for i, x in enumerate(kernel.stores.values())]
@@ -182,20 +185,20 @@ def _epilogue(kernel: Kernel, plan: Plan) -> str:
 
 
 def _immediate(node: Node) -> str:
-    if node.op == "step":
+    if not isinstance(node, Constant):
         return "real(job.call.step)"
-    if math.isnan(node.attr):
+    if math.isnan(node.value):
         return "not_a_number()"
-    return f"real({node.attr!r})".replace("inf", "infinity()")
+    return f"real({node.value!r})".replace("inf", "infinity()")
 
 
-def _expression(op: str, arguments: list[str], lines: list[str]) -> str:
-    if op == "hash":
+def _expression(op: Op, arguments: list[str], lines: list[str]) -> str:
+    if op is ew.hash:
         words = [_Unsigned(f"unsigned({x})", lines) for x in arguments]
         return str(hash_words(words, [_Unsigned(f"{m}u", lines) for m in HASH_MULTIPLIERS]))
-    if op in _EXPRESSIONS:
-        return _EXPRESSIONS[op].format(*arguments)
-    return f"{op}({', '.join(arguments)})"
+    if op in EXPRESSIONS:
+        return EXPRESSIONS[op].format(*arguments)
+    return f"{op.name}({', '.join(arguments)})"
 
 
 class _Unsigned:

@@ -13,10 +13,10 @@ from deepity.backends.base import Array, Backend, Runner, Workspace
 from deepity.backends.cuda.layout import padded
 from deepity.backends.cuda.runner import GraphRunner
 from deepity.backends.interpreter import ArrayWorkspace
-from deepity.program.node import Kind
-from deepity.program.plan import Plan
-from deepity.program.program import Program
-from deepity.program.tensor import matrix_type
+from deepity.compiler.ir.node import Kind
+from deepity.compiler.ir.program import Program
+from deepity.compiler.pipeline import planned
+from deepity.compiler.trace.tensor import matrix_type
 
 if TYPE_CHECKING:
     from deepity.backends.cuda.device import Device
@@ -50,7 +50,6 @@ class _OnGPU(Workspace):
     def __init__(self, device: Device, dtype: str) -> None:
         super().__init__(dtype)
         self.device = device
-        self.array_type = device.xp.ndarray
 
     def asarray(self, array: Array) -> Array:
         with self.device.current():
@@ -64,7 +63,7 @@ class _OnGPU(Workspace):
         return self.device.adopted(values)
 
     def resident(self, array: Array) -> Array:
-        # Its rows will be picked out by CuPy, which works on the current GPU.
+        # Its samples will be picked out by CuPy, which works on the current GPU.
         fits = self.device.is_current and array.nbytes <= DATA_SHARE * self.free_memory()
         return self.device.asarray(array, array.dtype) if fits else array
 
@@ -76,7 +75,7 @@ class _OnGPU(Workspace):
 class CUDAWorkspace(_OnGPU):
     def __init__(self, device: Device, dtype: str) -> None:
         super().__init__(device, dtype)
-        self.coarse_products = dtype == "mixed" and device.limits.tensor_cores
+        self.low_precision = dtype == "mixed" and device.limits.tensor_cores
         self.variables: dict[str, Array] = {}
 
     def store(self, name: str, matrix: NDArray[Any]) -> None:
@@ -91,7 +90,7 @@ class CUDAWorkspace(_OnGPU):
         return self.to_numpy(self.variables[name])[:, :width]
 
     def runner(self, program: Program) -> Runner:
-        return GraphRunner(self, Plan(program))
+        return GraphRunner(self, planned(program))
 
 
 class CuPyInterpreter(_OnGPU):

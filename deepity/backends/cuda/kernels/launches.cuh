@@ -17,7 +17,7 @@ struct Launch {
 
 // Jobs that need nothing from each other. Each block does one tile of one of them.
 template <class Routines>
-DEVICE void wave(Launch launch) {
+DEVICE void grouped(Launch launch) {
   const Word entry = launch.entry(blockIdx.x);
   const Job job = launch.job(entry, launch.done);
   const int routine = job.is_due(launch.done) ? job[Job::ROUTINE] : -1;
@@ -27,7 +27,7 @@ DEVICE void wave(Launch launch) {
 
 // Each block takes one sample through every job, at every step.
 template <class Routines>
-DEVICE void journey(Launch launch) {
+DEVICE void persistent(Launch launch) {
   await_earlier_kernels();
   for (Index done = launch.done; done < launch.done + launch.repeats; ++done) {
     for (Index index = 0; index < launch.entries; ++index) {

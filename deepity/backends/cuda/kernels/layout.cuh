@@ -46,9 +46,9 @@ struct Job {
   }
 };
 
-enum Kind { SHARED, ROWS, FRAMES };
+enum Kind { SHARED, BATCH, FRAMES };
 
-// With AT_STEP, these rows are the current step's frame of a larger buffer.
+// With AT_STEP, these samples are the current step's frame of a larger buffer.
 template <Kind KIND, Index POSITIONS_, Index WIDTH_, bool AT_STEP = false>
 struct Matrix {
   static constexpr Index POSITIONS = POSITIONS_, WIDTH = WIDTH_;
@@ -60,7 +60,7 @@ struct Matrix {
   }
 
   static DEVICE Index samples(Call call) {
-    return KIND == SHARED ? 1 : KIND == ROWS ? call.batch : call.batch * call.steps;
+    return KIND == SHARED ? 1 : KIND == BATCH ? call.batch : call.batch * call.steps;
   }
 
   static DEVICE Index offset(Index sample, Index position, Index pack) {

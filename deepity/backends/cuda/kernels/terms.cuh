@@ -109,7 +109,7 @@ struct Columns : T {
 };
 
 template <class T>
-struct Rows : T {
+struct Batch : T {
   using T::T;
   DEVICE Index count(Place) const { return T::X::samples(this->call); }
   DEVICE void add(Pack& total, Place at, Index term) const {

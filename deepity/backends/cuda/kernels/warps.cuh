@@ -38,7 +38,7 @@ struct ExactSums {
 
 // Two by four fragments, laid out as the tensor cores' m16n8k8 instruction has them.
 template <bool TRANSPOSED, Index LEFT_STRIDE, Index RIGHT_STRIDE>
-struct CoarseSums {
+struct LowPrecisionSums {
   float sums[2][4][4] = {};
   const Index group = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
 

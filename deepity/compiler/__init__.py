@@ -1,0 +1,1 @@
+"""The compiler: it traces array code into a program, derives gradients, and plans kernels."""

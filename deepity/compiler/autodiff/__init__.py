@@ -1,0 +1,1 @@
+"""What is derived from traced code: its gradients."""

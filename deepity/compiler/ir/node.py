@@ -1,0 +1,263 @@
+"""The values of a program.
+
+Every value is a matrix of `positions` x `width`: one for the whole network, one for each
+sample, or one for each sample and step. A vector has one position; an image has one per pixel.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
+
+from deepity.compiler.ir.tables import Blocks, Data, Table, Window
+
+
+class Kind(IntEnum):
+    SHARED = 0  # (positions, width): weights, rates
+    BATCH = 1  # (batch, positions, width)
+    FRAMES = 2  # (steps, batch, positions, width)
+
+
+class Type(NamedTuple):
+    kind: Kind
+    positions: int
+    width: int
+
+
+SCALAR = Type(Kind.SHARED, 1, 1)
+
+Attribute: TypeAlias = Window | Table | Blocks | Type | None
+N = TypeVar("N", bound="Node")
+
+_serials = itertools.count()
+_traced: ContextVar[dict[Any, Any]] = ContextVar("traced")
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """All that the compiler knows of an operation. `deepity.compiler.trace` defines each one."""
+
+    name: str
+    gradient: Callable[..., Iterable[Any]] | None = None  # None where no gradient passes
+    result_type: Callable[..., Type] = lambda *_: SCALAR  # of the attribute and arguments' types
+    linear_in: tuple[int, ...] = ()  # the arguments of which it is a linear function
+    sums_over_batch: bool = False
+    shortcut: Callable[..., Node | None] = lambda *_: None  # a simpler node, from (args, attribute)
+    variant_of: Op | None = None  # it has that op's value, so back ends need know only that one
+
+    is_elementwise: ClassVar[bool] = False
+
+    @cached_property
+    def base(self) -> Op:
+        return self.variant_of or self
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Node:
+    """One operation, which never changes. `loop` is the loop whose steps change its value."""
+
+    op = Op("leaf")
+    type: Type
+    args: tuple[Node, ...] = ()
+    attr: Attribute = None
+    loop: Loop | None = None
+
+    def __init__(self, op: Op, args: tuple[Node, ...], attr: Attribute = None) -> None:
+        self.op, self.args, self.attr = op, args, attr
+        self.type = op.result_type(attr, *[arg.type for arg in args])
+        self.serial = next(_serials)
+        for arg in args:
+            if arg.loop:
+                self.loop = arg.loop
+
+    @property
+    def window(self) -> Window:
+        return cast(Window, self.attr)
+
+    @property
+    def table(self) -> Table:
+        return cast(Table, self.attr)
+
+    @property
+    def taps(self) -> int:
+        return cast("Window | Blocks", self.attr).taps
+
+    def __repr__(self) -> str:
+        return f"%{self.serial} = {self.op}({', '.join(f'%{arg.serial}' for arg in self.args)})"
+
+
+@dataclass(eq=False)
+class Leaf(Node):
+    """A value that no operation computes."""
+
+    type: Type
+
+    def __post_init__(self) -> None:
+        self.serial = next(_serials)
+
+
+class Placeholder(Leaf):
+    """An unknown to differentiate by, which is replaced before the program is finished."""
+
+
+class Result(Leaf):
+    """Where a value goes for the caller."""
+
+
+class Immediate(Leaf):
+    """What a kernel knows without reading memory."""
+
+
+@dataclass(eq=False)
+class Constant(Immediate):
+    value: float
+
+
+@dataclass(eq=False)
+class ConstantArray(Leaf):
+    data: Data
+
+
+@dataclass(eq=False)
+class Argument(Leaf):
+    """Given with each call."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Variable(Leaf):
+    """It lasts between calls, as a weight does."""
+
+    name: str
+    dims: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Step(Immediate):
+    """The number of the step that a loop is at."""
+
+    loop: Loop = field()
+
+
+@dataclass(eq=False)
+class Carry(Leaf):
+    """A value that passes from step to step, as it is at the start of one."""
+
+    loop: Loop = field()
+
+
+@dataclass(eq=False)
+class Frame(Leaf):
+    """This step's part of `frames`."""
+
+    loop: Loop = field()
+    frames: Node
+
+
+@dataclass(eq=False)
+class Record(Leaf):
+    """The frames that `source` writes, one at each step."""
+
+    source: Loop
+
+
+@dataclass(eq=False)
+class Final(Leaf):
+    """A carry, after its loop's last step."""
+
+    carry: Carry
+
+
+@dataclass(frozen=True)
+class Body:
+    """What a loop computes. `running` is 0 for a sample that no further step will change."""
+
+    initial: dict[Node, Node] = field(default_factory=dict)  # for each carry, as is `next`
+    next: dict[Node, Node] = field(default_factory=dict)
+    records: dict[Node, Node] = field(default_factory=dict)
+    running: Node | None = None
+
+    @property
+    def roots(self) -> list[Node]:
+        running = [self.running] if self.running else []
+        return [*self.next.values(), *self.records.values(), *running]
+
+    def nodes(self) -> list[Node]:
+        """Everything that changes from step to step, arguments first."""
+        return walk(self.roots, lambda node: node.loop is not None)
+
+    def renamed(self, new: Mapping[Node, Node]) -> Body:
+        initial, next, records = (
+            {to: new.get(x, x) for to, x in values.items()}
+            for values in (self.initial, self.next, self.records)
+        )
+        return Body(initial, next, records, self.running and new.get(self.running, self.running))
+
+
+class Loop:
+    """It runs the call's `steps` steps, counting down if `reverse`. Loops follow each other in
+    the order of their making, and never nest. `traced` is its body before any pass."""
+
+    def __init__(self, reverse: bool = False) -> None:
+        self.reverse, self.serial, self.traced = reverse, next(_serials), Body()
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Open a scope in which equal expressions are one node."""
+    token = _traced.set({})
+    try:
+        yield
+    finally:
+        _traced.reset(token)
+
+
+def intern(kind: type[N], *fields: Hashable) -> N:
+    """The one `kind(*fields)` of this trace: common subexpression elimination, as nodes arise."""
+    traced = _traced.get(None)
+    if traced is None:
+        raise RuntimeError(
+            "deepity.ops works on the traced arrays that a network hands to a layer. "
+            "To evaluate a layer, put it in a network and call predict."
+        )
+    node: N | None = traced.get((kind, fields))
+    if node is None:
+        node = traced[kind, fields] = kind(*fields)  # type: ignore[arg-type]
+    return node
+
+
+def walk(roots: Iterable[Node], within: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """The nodes that `roots` are made from, arguments first, going only where `within` holds."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    while stack:
+        parent, children = stack[-1]
+        for child in children:
+            if child not in seen and within(child):
+                seen.add(child)
+                stack.append((child, iter(child.args)))
+                break
+        else:
+            stack.pop()
+            if parent is not None:
+                order.append(parent)
+    return order
+
+
+def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """For each argument of `nodes`, the nodes that take it."""
+    users: dict[Node, list[Node]] = {}
+    for node in nodes:
+        for arg in dict.fromkeys(node.args):
+            users.setdefault(arg, []).append(node)
+    return users

@@ -1,0 +1,25 @@
+"""Which work may run side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+Accesses = tuple[Collection[Hashable], Collection[Hashable]]  # what is read, and what is written
+
+
+def levels(work: Iterable[T], accesses: Callable[[T], Accesses]) -> list[list[T]]:
+    """Each piece goes in the first level after all that it must follow: whatever wrote the memory
+    that it reads, and whatever used the memory that it writes."""
+    found: dict[int, list[T]] = {}
+    written: dict[Hashable, int] = {}
+    used: dict[Hashable, int] = {}
+    for piece in work:
+        reads, writes = accesses(piece)
+        follows = [written.get(x, -1) for x in reads] + [used.get(x, -1) for x in writes]
+        level = max(follows, default=-1) + 1
+        found.setdefault(level, []).append(piece)
+        written |= dict.fromkeys(writes, level)
+        used |= {x: max(level, used.get(x, 0)) for x in (*reads, *writes)}
+    return list(found.values())

@@ -1,0 +1,57 @@
+"""Let buffers that are never needed at the same time use the same memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from deepity.compiler.ir.node import Kind, Node, Type
+from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.plan.plan import Plan
+
+# For each block, its kernels in the groups that a back end runs at one time.
+Order = Sequence[Sequence[Sequence[Kernel]]]
+
+
+def mark_temporaries(plan: Plan) -> None:
+    ends = {*plan.program.arguments.values(), *plan.results.values()}
+    plan.temporaries = {x for x in plan.buffers if x.type.kind != Kind.SHARED} - ends
+
+
+def shared_storage(plan: Plan, order: Order, apart: Iterable[Node] = ()) -> dict[Node, Node]:
+    """For each buffer, the one whose memory it uses: itself, or an earlier temporary.
+
+    Only buffers of one type share, so a sample's memory stays that sample's. Those that
+    are `apart` never do.
+    """
+    births, deaths = _lifetimes(plan, order)
+    sharing = plan.temporaries.difference(apart)
+    storage = {node: node for node in plan.buffers}
+    occupied_until: dict[Type, dict[Node, int]] = {}
+    for node, birth in births.items():
+        if node in sharing:
+            slots = occupied_until.setdefault(node.type, {})
+            vacant = [owner for owner, until in slots.items() if until < birth]
+            # The one vacated last is the likeliest to be in cache.
+            storage[node] = max(vacant, key=slots.__getitem__, default=node)
+            slots[storage[node]] = deaths[node]
+    return storage
+
+
+def _lifetimes(plan: Plan, order: Order) -> tuple[dict[Node, int], dict[Node, int]]:
+    """The numbers of the first group that writes each buffer, and of the last that needs it."""
+    births: dict[Node, int] = {}
+    deaths: dict[Node, int] = {}
+    start = 0
+    for block, groups in zip(plan.blocks, order, strict=True):
+        stop = start + len(groups)
+        for number, kernel in ((n, x) for n, group in enumerate(groups, start) for x in group):
+            for node in kernel.stores:
+                # Frames are written a step at a time, so they are in use all through their loop.
+                births.setdefault(node, start if node.type.kind == Kind.FRAMES else number)
+            for node in (*kernel.stores, *map(plan.home, kernel.reads)):
+                outlasts_a_step = births.get(node, -1) < start or node.type.kind == Kind.FRAMES
+                deaths[node] = stop - 1 if block.loop and outlasts_a_step else number
+        if block.running:
+            deaths[block.running] = stop - 1
+        start = stop
+    return dict(sorted(births.items(), key=lambda item: item[1])), deaths

@@ -1,0 +1,1 @@
+"""The definition of every op, and the traced arrays that build programs from them."""

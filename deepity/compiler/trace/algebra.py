@@ -1,0 +1,136 @@
+"""Building nodes, through the simplifications that apply to them.
+
+Simplifying is exact for finite values, so an expression has one value wherever it is built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from deepity.compiler.ir.node import (
+    SCALAR,
+    Attribute,
+    Constant,
+    Immediate,
+    Node,
+    Op,
+    Type,
+    intern,
+    walk,
+)
+from deepity.compiler.trace import elementwise as ew
+from deepity.compiler.trace.elementwise import Elementwise
+
+
+def constant(value: float) -> Node:
+    return intern(Constant, SCALAR, float(value))
+
+
+def broadcast(x: Node, type: Type) -> Node:
+    return x if x.type == type else intern(Node, ew.broadcast, (_narrow(x),), type)
+
+
+def zeros(type: Type) -> Node:
+    return broadcast(constant(0), type)
+
+
+def is_zero(x: Node) -> bool:
+    return _number(_narrow(x)) == 0
+
+
+def elementwise(op: Elementwise, *args: Node) -> Node:
+    narrow = tuple(map(_narrow, args))
+    node = _simplified(op, narrow) or intern(Node, op, narrow, None)
+    return broadcast(node, ew.joint_type(None, *[arg.type for arg in args]))
+
+
+def structured(op: Op, args: tuple[Node, ...], attr: Attribute = None) -> Node:
+    for index in op.linear_in:
+        arg = args[index]
+        if is_zero(arg):
+            return zeros(op.result_type(attr, *(x.type for x in args)))
+        # A sign moves outwards, where it costs nothing and leaves one array to read.
+        if arg.op is ew.negative:
+            unsigned = (*args[:index], arg.args[0], *args[index + 1 :])
+            return elementwise(ew.negative, structured(op, unsigned, attr))
+    return op.shortcut(args, attr) or intern(Node, op, tuple(map(_in_memory, args)), attr)
+
+
+def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
+    """The same operation on other arguments."""
+    if args == node.args:
+        return node
+    if node.op is ew.broadcast:
+        return broadcast(args[0], node.type)
+    if isinstance(node.op, Elementwise):
+        return elementwise(node.op, *args)
+    return structured(node.op, args, node.attr)
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> dict[Node, Node]:
+    """What each root, and each affected node under it, becomes after the replacements."""
+    roots = list(roots)
+    oldest = min((node.serial for node in replacements), default=0)
+    new = {root: root for root in roots} | dict(replacements)
+    for node in walk(roots, lambda node: node.serial > oldest and node not in replacements):
+        new[node] = rebuild(node, tuple([new.get(arg, arg) for arg in node.args]))
+    return new
+
+
+def _in_memory(x: Node) -> Node:
+    return intern(Node, ew.broadcast, (x,), x.type) if isinstance(x, Immediate) else x
+
+
+def _narrow(x: Node) -> Node:
+    return x.args[0] if x.op is ew.broadcast else x
+
+
+def _number(x: Node) -> float | None:
+    return x.value if type(x) is Constant else None
+
+
+def _simplified(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
+    numbers = [_number(arg) for arg in args]
+    if op.fold and None not in numbers:
+        return constant(op.fold(*numbers))
+    if 0 in numbers and (op.keeps_zero or any(numbers[index] == 0 for index in op.linear_in)):
+        return constant(0)
+    match op, *numbers:
+        case (ew.add | ew.subtract, _, 0) | (ew.multiply | ew.divide, _, 1):
+            return args[0]
+        case (ew.add, 0, _) | (ew.multiply, 1, _):
+            return args[1]
+        case (ew.subtract, 0, _) | (ew.multiply, -1, _):
+            return elementwise(ew.negative, args[1])
+        case (ew.multiply, _, -1):
+            return elementwise(ew.negative, args[0])
+        case (ew.subtract, _, _) if args[0] is args[1]:
+            return constant(0)
+        case (ew.where, condition, _, _) if condition is not None or args[1] is args[2]:
+            return args[1] if condition else args[2]
+    return _sign_moved_out(op, args)
+
+
+def _sign_moved_out(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
+    negated = [arg.op is ew.negative for arg in args]
+    if not any(negated):
+        return None
+    bare = [arg.args[0] if sign else arg for arg, sign in zip(args, negated, strict=True)]
+    match op, *negated:
+        case (ew.negative, True):
+            return bare[0]
+        case (ew.add, _, True):
+            return elementwise(ew.subtract, args[0], bare[1])
+        case (ew.add, True, False):
+            return elementwise(ew.subtract, args[1], bare[0])
+        case (ew.subtract, _, True):
+            return elementwise(ew.add, args[0], bare[1])
+        case (ew.subtract, True, False):
+            return elementwise(ew.negative, elementwise(ew.add, *bare))
+        case (ew.multiply | ew.divide, True, True) | (ew.square | ew.abs, True):
+            return elementwise(op, *bare)
+        case (ew.multiply | ew.divide, _, _):
+            return elementwise(ew.negative, elementwise(op, *bare))
+        case (ew.where, False, _, _) if is_zero(args[1]) or is_zero(args[2]):
+            return elementwise(ew.negative, elementwise(op, *bare))
+    return None

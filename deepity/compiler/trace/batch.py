@@ -1,0 +1,95 @@
+"""What a program takes in, and the operations across its batch. Rules use these; layers may not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+
+from deepity.compiler.ir.node import Argument, Kind, Variable, intern
+from deepity.compiler.trace import algebra, ops, structured
+from deepity.compiler.trace.tensor import Shape, Tensor, matrix_type
+
+HASH_RANGE = 2**24  # every whole number below this is exact in float32
+
+
+def variable(name: str, dims: Shape = ()) -> Tensor:
+    """A value that lasts between calls, such as a weight. It is zero until first written."""
+    return Tensor(intern(Variable, matrix_type(Kind.SHARED, dims), name, dims), dims)
+
+
+def argument(name: str, dims: Shape = (), kind: Kind = Kind.SHARED) -> Tensor:
+    """A value given with each call. Samples arrive flattened; a shared value, as its matrix."""
+    if kind == Kind.SHARED:
+        return Tensor(intern(Argument, matrix_type(kind, dims), name), dims)
+    flat = (math.prod(dims),)
+    given = Tensor(intern(Argument, matrix_type(kind, flat), name), flat)
+    return given if kind == Kind.FRAMES else given.reshape(None, *dims)
+
+
+def samples(name: str, dims: Shape) -> Tensor:
+    return argument(name, dims, Kind.BATCH)
+
+
+def zero_samples(dims: Shape) -> Tensor:
+    return Tensor(algebra.zeros(matrix_type(Kind.BATCH, dims)), dims)
+
+
+def per_sample(x: Tensor) -> Tensor:
+    """The sum of each sample's elements."""
+    return ops.sum(x, tuple(range(1, x.ndim)))
+
+
+def total(parts: Iterable[Tensor]) -> Tensor:
+    """The sum of some numbers for each sample."""
+    return reduce(Tensor.__add__, parts, zero_samples(()))
+
+
+def spread(numbers: Tensor, like: Tensor) -> Tensor:
+    """One number for each sample, shaped to broadcast against `like`."""
+    return Tensor(numbers.node, (1,) * len(like.dims))
+
+
+def batch_sum(x: Tensor) -> Tensor:
+    each = algebra.broadcast(x.node, x.node.type._replace(kind=max(x.node.type.kind, Kind.BATCH)))
+    return Tensor(structured.sum_batch(each), x.dims)
+
+
+def per_batch(total: Tensor) -> Tensor:
+    """A sum over the batch, as a mean."""
+    return total * (1 / argument("batch"))
+
+
+def batch_mean(x: Tensor) -> Tensor:
+    return per_batch(batch_sum(x))
+
+
+def are_finite(given: Iterable[Tensor]) -> Tensor:
+    """1 if these samples or frames hold no NaN and no infinity, which a tanh could hide."""
+    given = list(map(_as_given, given))
+    held = total(per_sample(x) for x in given if x.node.type.kind != Kind.FRAMES)
+    fed = (ops.sum(batch_sum(x)) for x in given if x.node.type.kind == Kind.FRAMES)
+    return ops.isfinite(sum(fed, batch_sum(held)))
+
+
+def _as_given(x: Tensor) -> Tensor:
+    """An image argument's flat form, which is the quicker to read."""
+    is_image = x.node.op is structured.take and isinstance(x.node.args[0], Argument)
+    return Tensor(x.node.args[0]) if is_image else x
+
+
+def normal(dims: Shape, keys: Tensor, draw: Tensor | float, stream: int) -> Tensor:
+    """Standard normal noise that is a function of its arguments, so the same on every device.
+
+    `keys` holds two whole numbers below HASH_RANGE for each sample. `draw` (a loop's step, say)
+    and `stream` tell apart the draws made from one pair of keys.
+    """
+    elements = np.arange(math.prod(dims)).reshape(dims)
+    first, second = (
+        Tensor(ops.hash(keys[:, half], draw, stream).node, (1,) * len(dims)) for half in (0, 1)
+    )
+    radius = (ops.hash(first, second, elements) + 1) / HASH_RANGE
+    angle = ops.hash(second, first + 1, elements) * (2 * math.pi / HASH_RANGE)
+    return ops.sqrt(-2 * ops.log(radius)) * ops.cos(angle)

@@ -1,0 +1,115 @@
+"""The ops that act on each element. A new one needs a line here, and one in each back end.
+
+Each is named as in the array API, and can be called on traced arrays. A gradient takes the
+result's gradient `g`, the result `y` and the arguments, and gives each argument's gradient.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from deepity.compiler.ir.node import SCALAR, Op, Type
+
+if TYPE_CHECKING:
+    from deepity.compiler.trace.tensor import Operand, Tensor
+
+SLOW, TRANSCENDENTAL = 8, 10  # times the cost of an addition
+
+
+def joint_type(_: object, type: Type, *others: Type) -> Type:
+    """An axis of length one, or a shared value, is repeated."""
+    for other in others:
+        if other != type and other != SCALAR:
+            type = Type(*map(max, type, other))  # type: ignore[arg-type]
+    return type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Elementwise(Op):
+    result_type: Callable[..., Type] = joint_type
+    operands: int = 1
+    cost: int = 1
+    fold: Callable[..., float] | None = None  # its value for constants, where that is exact
+    keeps_zero: bool = False
+    pole_in: int | None = None  # the argument for which its gradient can be infinite
+    is_public: bool = True  # whether `deepity.ops` has it
+
+    is_elementwise = True
+
+    def __call__(self, *given: Operand) -> Tensor:
+        # Tensors are made of these ops, whose gradients are in turn written with tensors.
+        from deepity.compiler.trace.tensor import apply
+
+        if len(given) != self.operands:  # an array library would write its result into one more
+            raise TypeError(f"{self.name} takes {self.operands} argument(s), not {len(given)}.")
+        return apply(self, *given)
+
+    @cached_property
+    def __name__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+def _operator(name: str, gradient: Any = None, operands: int = 2, **facts: Any) -> Elementwise:
+    """One that users reach through an operator, or not at all."""
+    return Elementwise(name, gradient, operands=operands, is_public=False, **facts)
+
+
+def _function(name: str, slope: Any, **facts: Any) -> Elementwise:
+    """`slope(y, x)` is the derivative."""
+    return Elementwise(name, lambda g, y, x: (g * slope(y, x),), cost=TRANSCENDENTAL, **facts)
+
+
+def _shared_at_ties(g: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    share = where(first, 1, where(second, 0, 0.5))
+    return g * share, g * (1 - share)
+
+
+def _to_one(g: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    return where(first, g, 0), where(first, 0, g)
+
+
+broadcast = _operator("broadcast", lambda g, y, x: (g,), 1, result_type=lambda type, _: type)
+stop_gradient = Elementwise("stop_gradient", keeps_zero=True)
+where = Elementwise("where", lambda g, y, c, a, b: (None, *_to_one(g, c)), operands=3)
+
+negative = _operator("negative", lambda g, y, x: (-g,), 1, fold=operator.neg)
+add = _operator("add", lambda g, y, a, b: (g, g), fold=operator.add)
+subtract = _operator("subtract", lambda g, y, a, b: (g, -g), fold=operator.sub)
+multiply = _operator(
+    "multiply", lambda g, y, a, b: (g * b, g * a), fold=operator.mul, linear_in=(0, 1)
+)
+divide = _operator(
+    "divide", lambda g, y, a, b: (g / b, -(g / b) * y), linear_in=(0,), cost=SLOW, pole_in=1
+)
+
+abs = Elementwise("abs", lambda g, y, x: (g * ((x > 0) - (x < 0)),), keeps_zero=True)
+square = Elementwise("square", lambda g, y, x: (g * 2 * x,), fold=lambda x: x * x)
+sqrt = Elementwise("sqrt", lambda g, y, x: (g * 0.5 / y,), cost=SLOW, pole_in=0)
+log = Elementwise("log", lambda g, y, x: (g / x,), cost=TRANSCENDENTAL, pole_in=0)
+exp = _function("exp", lambda y, x: y, pole_in=0)
+sin: Elementwise = _function("sin", lambda y, x: cos(x))
+cos: Elementwise = _function("cos", lambda y, x: -sin(x))
+tanh = _function("tanh", lambda y, x: 1 - y * y, keeps_zero=True)
+sigmoid = _function("sigmoid", lambda y, x: y * (1 - y))
+erf: Elementwise = _function("erf", lambda y, x: exp(-square(x)) * (2 / math.sqrt(math.pi)))
+
+# Both give NaN if either argument is, and share the gradient at a tie, as PyTorch's do.
+maximum = Elementwise("maximum", lambda g, y, a, b: _shared_at_ties(g, a > b, a < b), operands=2)
+minimum = Elementwise("minimum", lambda g, y, a, b: _shared_at_ties(g, a < b, a > b), operands=2)
+# The same, but at a tie the second argument gets it all, as for ReLU and clip.
+larger = _operator("larger", lambda g, y, a, b: _to_one(g, a > b), variant_of=maximum)
+smaller = _operator("smaller", lambda g, y, a, b: _to_one(g, a < b), variant_of=minimum)
+
+greater = _operator("greater")
+greater_equal = _operator("greater_equal")
+equal = _operator("equal")
+isfinite = Elementwise("isfinite")
+hash = _operator("hash", operands=3, cost=SLOW)  # 24 well-mixed bits, from three whole numbers

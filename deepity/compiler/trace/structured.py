@@ -1,0 +1,155 @@
+"""The ops that combine elements: products, reductions and rearrangements.
+
+`deepity.backends.interpreter` defines what each computes. Calling one builds its node. A gradient
+takes the result's gradient `g` and the node, and gives each argument's gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from deepity.compiler.ir.node import Attribute, Kind, Node, Op, Type
+from deepity.compiler.ir.tables import DENSE, Blocks, Elements, Table, Window
+from deepity.compiler.ir.verifier import require
+from deepity.compiler.trace import elementwise as ew
+from deepity.compiler.trace.algebra import broadcast, elementwise, structured
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Structured(Op):
+    def __call__(self, *args: Node, by: Attribute = None) -> Node:
+        return structured(self, args, by)
+
+
+def _first_order_only(g: Node, node: Node) -> NoReturn:
+    raise NotImplementedError(f"The op {node.op} has no gradient.")
+
+
+# Products
+
+
+def _product_type(window: Window, x: Type, weights: Type) -> Type:
+    require(weights[:2] == (Kind.SHARED, window.taps * x.width), weights, f"cannot multiply {x}")
+    return Type(x.kind, window.outputs, weights.width)
+
+
+def _product_gradient(g: Node, node: Node) -> tuple[Node, Node]:
+    (x, weights), window = node.args, node.window
+    back = product(g, transpose(weights, by=Blocks(window.taps)), by=window.reverse)
+    return back, outer(x, g, by=window)
+
+
+# Each output position sums, over the window's taps, its source times that tap's block of rows.
+product = Structured("product", _product_gradient, _product_type, (0, 1))
+# One that may round its operands to 8 bits of precision.
+low_precision_product = replace(product, name="low_precision_product", variant_of=product)
+# The gradient of a product in its weights, summed over samples and frames.
+outer = Structured(
+    "outer",
+    _first_order_only,
+    result_type=lambda window, x, g: Type(Kind.SHARED, window.taps * x.width, g.width),
+    linear_in=(0, 1),
+    sums_over_batch=True,
+)
+# Of each block of rows.
+transpose: Structured = Structured(
+    "transpose",
+    lambda g, node: (transpose(g, by=node.attr),),
+    lambda blocks, x: Type(Kind.SHARED, blocks.taps * x.width, x.positions // blocks.taps),
+    linear_in=(0,),
+    shortcut=lambda args, blocks: (
+        args[0].args[0] if args[0].op is transpose and args[0].attr == blocks else None
+    ),
+)
+
+
+def dense(x: Node, weights: Node) -> Node:
+    """The product of vectors with a matrix."""
+    if x.op is take and x.table.permutes(math.prod(x.args[0].type[1:])):
+        # Reordering the weights once is cheaper than flattening an image at every step.
+        pixels = (x.args[0].type.positions, 1)
+        reordered = sum_pool(weights, by=x.table.inverse(x.type.width))
+        return product(x.args[0], reordered, by=Window(size=pixels, kernel=pixels))
+    return product(x, weights, by=DENSE)
+
+
+# Reductions
+
+
+def _repeated(g: Node, node: Node) -> tuple[Node]:
+    return (broadcast(g, node.args[0].type),)
+
+
+def _to_windows(g: Node, node: Node) -> tuple[Node]:
+    return (sum_pool(g, by=node.table.inverse(node.args[0].type.positions)),)
+
+
+def _to_winners(g: Node, node: Node) -> tuple[Node]:
+    (x,) = node.args
+    return (unpool(g, argmax_pool(x, by=node.table), by=node.table.inverse(x.type.positions)),)
+
+
+def _shared_by_ties(summing: Structured) -> Callable[[Node, Node], tuple[Node]]:
+    """The gradient of a maximum whose windows are those of `summing`, and do not overlap."""
+
+    def gradient(g: Node, node: Node) -> tuple[Node]:
+        assert summing.gradient
+        ties = elementwise(ew.equal, node.args[0], *summing.gradient(node, node))
+        share = elementwise(ew.divide, g, summing(ties, by=node.attr))
+        return (elementwise(ew.multiply, ties, *summing.gradient(share, node)),)
+
+    return gradient
+
+
+def _pooled(table: Table, x: Type, *_: Type) -> Type:
+    return x._replace(positions=table.outputs)
+
+
+def _one_column(_: None, x: Type) -> Type:
+    return x._replace(width=1)
+
+
+def _if_one_column(args: tuple[Node, ...], _: None) -> Node | None:
+    return args[0] if args[0].type.width == 1 else None
+
+
+def _if_repeating(args: tuple[Node, ...], table: Table) -> Node | None:
+    is_repeated = args[0].type.positions == 1 and table.repeats_one
+    return broadcast(args[0], _pooled(table, args[0].type)) if is_repeated else None
+
+
+sum_columns = Structured("sum_columns", _repeated, _one_column, (0,), shortcut=_if_one_column)
+max_columns = Structured(
+    "max_columns", _shared_by_ties(sum_columns), _one_column, shortcut=_if_one_column
+)
+# Over samples, and over frames if there are any.
+sum_batch = Structured(
+    "sum_batch", _repeated, lambda _, x: x._replace(kind=Kind.SHARED), (0,), sums_over_batch=True
+)
+# Over the positions that a table lists. In a max pool, the first of the largest wins.
+sum_pool = Structured("sum_pool", _to_windows, _pooled, (0,), shortcut=_if_repeating)
+max_pool = Structured("max_pool", _to_winners, _pooled)
+max_positions = Structured("max_positions", _shared_by_ties(sum_pool), _pooled, variant_of=max_pool)
+argmax_pool = Structured("argmax_pool", None, _pooled)
+# Each position sums its first argument over the listed windows of which it is the winner.
+unpool = Structured("unpool", _first_order_only, _pooled, (0,))
+
+
+# Rearrangements
+
+
+def _taken_back(g: Node, node: Node) -> tuple[Node]:
+    _, positions, width = node.args[0].type
+    return (take(g, by=Elements(node.table.inverse(positions * width).array, width)),)
+
+
+# Each element of a new matrix sums the elements that a table lists.
+take = Structured(
+    "take",
+    _taken_back,
+    lambda table, x: Type(x.kind, table.outputs // table.width, table.width),
+    linear_in=(0,),
+)

@@ -1,0 +1,235 @@
+"""The traced array that layers, energies and optimisers are written with.
+
+A tensor has the shape that its author expects. Underneath, its axes are stored in reverse, so
+the first (units, channels, a weight's outputs) is the matrix's width and lies contiguous.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.compiler.ir.node import ConstantArray, Kind, Node, Type, intern
+from deepity.compiler.ir.tables import BYTES_TO_INDEX, Blocks, Data, Elements, Window
+from deepity.compiler.trace import algebra, structured
+from deepity.compiler.trace import elementwise as ew
+from deepity.compiler.trace.elementwise import Elementwise
+from deepity.memory import require_memory
+
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Tensor | float | NDArray[Any]"
+Tensors: TypeAlias = dict[str, "Tensor"]
+
+
+def matrix_type(kind: Kind, dims: Shape) -> Type:
+    return Type(kind, math.prod(dims[1:]), dims[0] if dims else 1)
+
+
+def to_matrix(array: NDArray[Any]) -> NDArray[Any]:
+    return array.T.reshape(matrix_type(Kind.SHARED, array.shape)[1:])
+
+
+def from_matrix(matrix: NDArray[Any], dims: Shape) -> NDArray[Any]:
+    return matrix.reshape(dims[::-1]).T
+
+
+def storage_order(dims: Shape) -> NDArray[np.int64]:
+    """Where each element lies in the flattened matrix."""
+    require_memory(
+        f"An array of shape {dims}", BYTES_TO_INDEX * math.prod(dims), "Make it smaller."
+    )
+    return from_matrix(np.arange(math.prod(dims)), dims)
+
+
+def mixing_samples(what: str) -> NoReturn:
+    raise ValueError(
+        f"{what} would mix the rows of the batch. Every sample is computed on its own: "
+        "leave axis 0 as it is."
+    )
+
+
+def _binary(op: Elementwise, swapped: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    return (lambda x, y: apply(op, y, x)) if swapped else (lambda x, y: apply(op, x, y))
+
+
+class Tensor:
+    """An array inside a trace. `dims` is its shape without the batch axis."""
+
+    __slots__ = ("dims", "node")
+    __array_priority__ = 1000  # NumPy then leaves `array * tensor` to the tensor
+
+    def __init__(self, node: Node, dims: Shape | None = None) -> None:
+        self.node = node
+        self.dims = (node.type.width, node.type.positions) if dims is None else dims
+
+    @property
+    def batched(self) -> bool:
+        return self.node.type.kind != Kind.SHARED
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The shape, with None for the batch axis, whose length is a run-time value."""
+        return (None, *self.dims) if self.batched else self.dims
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        if self.batched:
+            mixing_samples("Transposing")
+        if len(self.dims) == 2:
+            return Tensor(structured.transpose(self.node, by=Blocks()), self.dims[::-1])
+        return self.rearranged(np.transpose)
+
+    def rearranged(self, move: Callable[[NDArray[Any]], NDArray[Any]]) -> Tensor:
+        """Move each sample's elements as `move` moves an array's. ABSENT entries give zero."""
+        sources = np.asarray(move(storage_order(self.dims)))
+        if sources.size == 0:
+            raise ValueError(f"Selecting from shape {self.shape} leaves no elements.")
+        type = matrix_type(self.node.type.kind, sources.shape)
+        order = sources.T.reshape(-1, 1)
+        if type == self.node.type and np.array_equal(order[:, 0], np.arange(order.size)):
+            return Tensor(self.node, sources.shape)
+        return Tensor(structured.take(self.node, by=Elements(order, type.width)), sources.shape)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        dims = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
+        if self.batched:
+            keeps_batch = dims[0] == -1 and math.prod(dims[1:]) == math.prod(self.dims)
+            if dims[0] is not None and not keeps_batch:
+                mixing_samples(f"Reshaping {self.shape} to {dims}")
+            dims = dims[1:]
+        return self if dims == self.dims else self.rearranged(lambda x: x.reshape(dims))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        parts = index if isinstance(index, tuple) else (index,)
+        if self.batched:
+            if isinstance(parts[0], slice) and parts[0] == slice(None):
+                parts = parts[1:]
+            elif parts[0] is not ... or sum(p is not None for p in parts[1:]) > len(self.dims):
+                mixing_samples("Indexing the first axis")
+            # NumPy puts the axis of index arrays that have a slice between them first.
+            if len(np.empty((0, *self.dims))[index]):
+                mixing_samples("Indexing with arrays on both sides of a slice")
+        return self.rearranged(lambda x: x[parts])
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        weights = as_tensor(other)
+        if weights.batched:
+            mixing_samples("A product with the batch on its right")
+        if not self.batched or len(weights.dims) != 2 or self.dims[-1:] != weights.dims[:1]:
+            raise ValueError(
+                f"Cannot multiply shapes {self.shape} and {weights.shape}: "
+                "a product takes (batch, ..., n) and a matrix (n, m)."
+            )
+        if len(self.dims) == 1:
+            return Tensor(structured.dense(self.node, weights.T.node), weights.dims[1:])
+        x = self.rearranged(lambda x: np.moveaxis(x, -1, 0))
+        each_position = Window(size=(x.node.type.positions, 1))
+        y = structured.product(x.node, weights.T.node, by=each_position)
+        return Tensor(y, (weights.dims[1], *x.dims[1:])).rearranged(lambda y: np.moveaxis(y, 0, -1))
+
+    def __pow__(self, exponent: Tensor | float) -> Tensor:
+        if isinstance(exponent, Tensor) or exponent not in (0.5, int(exponent)):
+            return _real_power(self, exponent)
+        if exponent == 0.5:
+            return apply(ew.sqrt, self)
+        if exponent < 0:
+            return 1 / self**-exponent
+        if exponent < 2:
+            return self if exponent else self * 0 + 1
+        even = apply(ew.square, self ** (int(exponent) // 2))
+        return even * self if exponent % 2 else even
+
+    def __rpow__(self, base: float) -> Tensor:
+        return apply(ew.exp, self * math.log(base))
+
+    def __neg__(self) -> Tensor:
+        return apply(ew.negative, self)
+
+    def __abs__(self) -> Tensor:
+        return apply(ew.abs, self)
+
+    __add__, __radd__ = _binary(ew.add), _binary(ew.add, swapped=True)
+    __sub__, __rsub__ = _binary(ew.subtract), _binary(ew.subtract, swapped=True)
+    __mul__, __rmul__ = _binary(ew.multiply), _binary(ew.multiply, swapped=True)
+    __truediv__, __rtruediv__ = _binary(ew.divide), _binary(ew.divide, swapped=True)
+    # Comparisons give 1 or 0, so `&` and `|` are their product and their maximum.
+    __gt__, __lt__ = _binary(ew.greater), _binary(ew.greater, swapped=True)
+    __ge__, __le__ = _binary(ew.greater_equal), _binary(ew.greater_equal, swapped=True)
+    __and__, __or__ = _binary(ew.multiply), _binary(ew.maximum)
+
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return apply(ew.equal, self, other)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return 1 - apply(ew.equal, self, other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A traced array has no value to branch on: use deepity.ops.where.")
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("NumPy cannot read a traced array: use deepity.ops and operators.")
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape})"
+
+
+def as_tensor(x: Operand) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, int | float) or np.ndim(x) == 0:
+        return Tensor(algebra.constant(float(x)), ())
+    array = np.asarray(x, dtype=np.float64)
+    type = matrix_type(Kind.SHARED, array.shape)
+    return Tensor(intern(ConstantArray, type, Data(to_matrix(array))), array.shape)
+
+
+def apply(op: Elementwise, *operands: Operand) -> Tensor:
+    """An elementwise op, with NumPy's broadcasting."""
+    tensors = [as_tensor(operand) for operand in operands]
+    dims = _joint_dims(tensors)
+    return Tensor(algebra.elementwise(op, *[_conformed(x, dims) for x in tensors]), dims)
+
+
+def _real_power(x: Tensor, exponent: Tensor | float) -> Tensor:
+    """exp(exponent log x), which at 0 must go round the logarithm, or its gradient is NaN."""
+    if not isinstance(exponent, Tensor) and exponent < 0:
+        return apply(ew.exp, exponent * apply(ew.log, x))
+    is_zero, power = x == 0, as_tensor(exponent)
+    elsewhere = apply(ew.exp, power * apply(ew.log, x + is_zero))
+    return apply(ew.where, is_zero, (power <= 0) / (power >= 0), elsewhere)
+
+
+def _joint_dims(tensors: list[Tensor]) -> Shape:
+    shaped = {x.dims for x in tensors if x.dims or x.batched}
+    if len(shaped) <= 1:
+        return shaped.pop() if shaped else ()
+    shapes = " and ".join(str(x.shape) for x in tensors)
+    try:
+        dims = np.broadcast_shapes(*shaped)
+    except ValueError:
+        raise ValueError(f"Shapes {shapes} do not broadcast together.") from None
+    ranks = {len(x.dims) for x in tensors if x.batched}
+    if len(ranks) == 1 and len(dims) == min(ranks) + 1 and dims[0] == 1:
+        return dims[1:]
+    if ranks - {len(dims)}:
+        mixing_samples(f"Broadcasting {shapes}")
+    return dims
+
+
+def _conformed(x: Tensor, dims: Shape) -> Node:
+    """`x` in a form that elementwise ops repeat over `dims`: whole or single, along each side."""
+    if x.dims == dims or x.node.type[1:] == (1, 1):
+        return x.node
+    aligned = ((1,) * len(dims) + x.dims)[-len(dims) :]
+    spread = aligned if math.prod(aligned[1:]) == 1 else (aligned[0], *dims[1:])
+    return x.rearranged(lambda x: np.broadcast_to(x.reshape(aligned), spread)).node

@@ -1,0 +1,408 @@
+"""The predictive coding network."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.analysis.diagnosis import Diagnosis, diagnosis, measurements
+from deepity.backends.base import Array, Backend
+from deepity.checkpoints.values import built_in
+from deepity.compiler.trace.batch import HASH_RANGE
+from deepity.errors import aliased_steps, real_number, refuse, whole_number
+from deepity.graphs.declarations import wiring_of
+from deepity.graphs.graph import Graph
+from deepity.graphs.splitters import Item
+from deepity.layers.base import Layer
+from deepity.networks.network import Network
+from deepity.rules.energies import CrossEntropy
+from deepity.rules.options import SETTLING_OPTIONS, PCOptions
+from deepity.rules.pc import programs
+from deepity.rules.pc.model import PCModel, Query
+from deepity.rules.terms import TermKey
+from deepity.runtime.executor import Recipe
+from deepity.runtime.inputs import Batch, Data, sample_count
+from deepity.runtime.ranks import TrainingStep
+from deepity.runtime.rate import Call, RateController, RateState
+from deepity.runtime.settled import Settled, settled_from
+
+STEP_CAP = 1000  # for a query that runs until it has settled
+
+
+@built_in
+class PCN(Network[PCModel]):
+    """A predictive coding network, from layers, a `Graph`, or a list of widths.
+
+    >>> from deepity import Linear, TanH
+    >>> net = PCN(Linear(2, 8), TanH(), Linear(8, 1)).configure(seed=0)
+    >>> net.predict([[1, -1], [1, 1]]).shape
+    (2, 1)
+    """
+
+    _model_type = PCModel
+
+    def __init__(
+        self,
+        *layers: Item | Graph | Sequence[Item] | Sequence[int],
+        schedule: str | None = None,
+        device: str | Backend = "cpu",
+        dtype: Any = "float32",
+        fuse: bool = True,
+        batch_size: int = 32,
+        input_shape: int | Sequence[int] | None = None,
+        inputs: str | Sequence[str] | None = None,
+        outputs: str | Sequence[str] | None = None,
+        activation: Layer | None = None,
+    ) -> None:
+        wiring = wiring_of(layers, input_shape, inputs, outputs, activation)
+        super().__init__(wiring, schedule, device, dtype, fuse, batch_size)
+
+    # Options
+
+    def configure(self, **options: Any) -> Self:
+        """Choose how the network learns, draw its weights, and return it.
+
+        The options are the fields of `deepity.rules.options.PCOptions`.
+        """
+        if options.get("rule") == "backprop":  # the control drops a preset's way of settling
+            preset = self._default_options.keys() & SETTLING_OPTIONS
+            options = {name: getattr(PCOptions, name) for name in preset} | options
+        return super().configure(**options)
+
+    def set_use_ipc(self, use: bool = True) -> None:
+        """Incremental PC: the weights take a step whenever the states do."""
+        self._set(use_ipc=use)
+
+    def set_use_epc(self, use: bool = True) -> None:
+        """Error-based PC: the errors settle, and the states follow from them."""
+        self._set(use_epc=use)
+
+    def set_use_momentum(self, use: bool = True, beta: float | None = None) -> None:
+        """Momentum in settling. `beta` replaces `momentum_beta`."""
+        beta = self.options.momentum_beta if beta is None else beta
+        self._set(use_momentum=use, momentum_beta=beta)
+
+    def set_use_mu_pc_scaling(self, use: bool = True) -> None:
+        """Only before `configure`."""
+        self._set_before_configuring("use_mu_pc_scaling", use)
+
+    def set_use_residual_connections(self, use: bool = True) -> None:
+        """Only before `configure`."""
+        self._set_before_configuring("use_residual_connections", use)
+
+    @property
+    def inference_rate(self) -> float:
+        """The settling rate in use, whether chosen or automatic."""
+        return self._rate.rate(self._model)
+
+    def set_inference_rate(self, rate: float | None) -> None:
+        """None makes the rate automatic."""
+        with self._executor.lock:
+            self._set_rate("inference_rate", rate)
+            self._rate.state = self._rate.state._replace(batches_to_measurement=0)
+
+    @property
+    def feedback_rate(self) -> float:
+        return self._model.options.feedback_rate
+
+    def set_feedback_rate(self, rate: float) -> None:
+        """The learning rate of the direct feedback matrices."""
+        if self.options.feedback != "direct":
+            raise ValueError("feedback_rate needs feedback='direct'.")
+        self._set_rate("feedback_rate", rate)
+
+    @property
+    def feedback_matrices(self) -> dict[Any, NDArray[Any]]:
+        """Copies. Random feedback's are keyed like the weights that they stand in for. Direct
+        feedback's are keyed by hidden node, or by (node, output) if there are several outputs."""
+        names: dict[Any, str] = dict(self._model.carrier_names)
+        if direct := self._model.direct:
+            several = len(self.wiring.outputs) > 1
+            names |= {pair if several else pair[0]: x for pair, x in direct.names.items()}
+        return self._executor.read(self._model, names)
+
+    @property
+    def precisions(self) -> dict[TermKey, NDArray[Any]]:
+        """Each unit's learned precision, keyed as `Settled.errors` is."""
+        names = {term.key: name for term, name in self._model.precision_names.items()}
+        return {key: np.exp(x) for key, x in self._executor.read(self._model, names).items()}
+
+    def _set_before_configuring(self, name: str, use: Any) -> None:
+        if not self._executor.has_weights:
+            self._set(**{name: use})
+        elif use != getattr(self.options, name):
+            raise RuntimeError(
+                f"{name} cannot change once the network is configured: it changes what the "
+                f"weights mean. Pass {name}={use} to configure on a new network."
+            )
+
+    def _set(self, **options: Any) -> None:
+        with self._executor.lock:
+            before = self.options
+            super()._set(**options)
+            if self.options != before:
+                self._resume()
+
+    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        with self._executor.lock:
+            super().load_state_dict(weights)
+            self._resume()
+
+    def _resume(self, **remembered: Any) -> None:
+        self._rate = RateController(self._executor, RateState(**remembered))
+
+    def _remembered(self) -> dict[str, Any]:
+        return self._rate.state._asdict()
+
+    # Training
+
+    def train_step(
+        self, X: Any, Y: Any = None, steps: int | None = None, *, inference_steps: int | None = None
+    ) -> float:
+        """Settle, update the weights, and return the settled energy averaged over the batch.
+
+        Without `steps`: 10 or four per hidden layer, whichever is more; one with direct feedback.
+        """
+        if inference_steps is not None:
+            steps = aliased_steps(steps, inference_steps)
+        return self._update(self._reader.data(X, Y, True).take(), steps, None)
+
+    def gradients(
+        self, X: Any, Y: Any = None, steps: int | None = None, rule: str | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """What `train_step` would hand the optimiser, keyed like `state_dict`.
+
+        `rule` is "pc" or "backprop", whichever the network itself is trained by.
+        """
+        batch, model = self._reader.data(X, Y, True).take(), self._model
+        trained = model.under(rule)
+        refuse(
+            trained.options.chosen("use_ipc") + trained.options.chosen_direct,
+            "updates the weights in mid-batch, so has no one gradient to give. Use train_step, "
+            "diagnose, or rule='backprop'.",
+        )
+        query, steps = Query.for_training(tuple(batch)), trained.training_steps(steps)
+        recipe = programs.gradients, query, trained.options.rule
+        if trained is not model:
+            return self._executor.gradients_in(self._noiseless(recipe, query, batch, steps))
+        # Gradients by the network's own rule are part of training, and keep its rate up to date.
+        call = Call(model, recipe, query, batch, steps, self._reader.labels.copy)
+        return self._executor.gradients_in(self._rate.train(call))
+
+    def diagnose(self, X: Any, Y: Any = None, steps: int | None = None) -> Diagnosis:
+        """Each layer's energy, gradient size, dead units, distance from equilibrium and angle to
+        the backprop gradient, as `train_step` would find them. The network is left as it was."""
+        batch, model = self._reader.data(X, Y, True).take(), self._model
+        query, steps = Query.for_training(tuple(batch)), model.under("pc").training_steps(steps)
+        results = self._noiseless((measurements, query), query, batch, steps)
+        gradients = self._executor.gradients_in(results)
+        try:
+            control = self.gradients(X, Y, rule="backprop")
+        except ValueError:  # backpropagation does not apply to this graph, or to these clamps
+            control = {key: np.zeros(x.shape) for key, x in gradients.items()}
+        on_host = {name: self._executor.workspace.to_numpy(x) for name, x in results.items()}
+        return diagnosis(model, on_host, gradients, control)
+
+    def _update(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> float:
+        energy = self._rate.train(self._training_call(batch, steps, step))["energy"]
+        self._executor.is_trained = True
+        return float(energy)
+
+    def _attempt(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> Array:
+        return self._rate.attempt(self._training_call(batch, steps, step))["energy"]
+
+    def _training_call(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> Call:
+        model, query = self._model, Query.for_training(tuple(batch))
+        steps = model.training_steps(steps)
+        if steps < model.least_training_steps:
+            _warn_of_idle_layers(model, steps)
+        recipe = programs.training_step, query
+        return Call(model, recipe, query, batch, steps, self._reader.labels.copy, None, step)
+
+    # Queries
+
+    def predict(self, X: Any, steps: int | None = None) -> Any:
+        """The settled output, or a dict of them: probabilities, under cross-entropy.
+
+        Without `steps` it runs until settled, for 1,000 steps at most. It adds no noise.
+        """
+        return self._predict(X, steps)
+
+    def generate(self, Y: Any, steps: int | None = None, seed: int | None = None) -> Any:
+        """The input, or a dict of them, that the network settles on with its output held at Y.
+
+        States start from a sweep down the edges that lead from the output. `seed` fixes any noise.
+        """
+        reader, wiring, rng = self._reader, self.wiring, _generator(seed)
+        query = Query(wiring.outputs, sweep=True, stop_early=self._stops_early(steps, None))
+
+        def inputs(chunk: Batch, steps: int) -> dict[str, Array]:
+            return self._states(query, self._seeded(chunk, rng), wiring.inputs, steps)
+
+        data = reader.empty()
+        for port, y in reader.ports("Y", Y):
+            data.add(port, y)
+        return data.gathered(inputs, _query_steps(steps), reader.inputs, reader.chunk_size)
+
+    def class_energies(self, X: Any, steps: int | None = None) -> Any:
+        """The settled energy with each class in turn held on the output, as (rows, classes).
+
+        `class_energies(X).argmin(1)` classifies by least energy.
+        """
+        if [len(self.wiring.nodes[name].shape) for name in self.wiring.outputs] != [1]:
+            raise ValueError("class_energies needs one output, with a unit for each class.")
+        (output,) = self.wiring.outputs
+        shape = self.wiring.nodes[output].shape
+        query = Query((*self.wiring.inputs, output), noisy=False, stop_early=steps is None)
+
+        def energies(chunk: Batch, steps: int) -> dict[str, Array]:
+            columns = []
+            for label in np.eye(*shape, dtype=self._executor.workspace.dtype):
+                batch = chunk | {f"clamp/{output}": np.tile(label, (sample_count(chunk), 1))}
+                results = self._noiseless((programs.settled_energy, query), query, batch, steps)
+                columns.append(results["total"])
+            return {f"state/{output}": np.concatenate(columns, axis=1)}
+
+        reader = self._reader
+        return reader.data(X).gathered(
+            energies, _query_steps(steps), reader.outputs, reader.chunk_size
+        )
+
+    def settle(
+        self,
+        clamp: Mapping[str, Any],
+        steps: int | None = None,
+        mask: Mapping[str, Any] | None = None,
+        start: Mapping[str, Any] | None = None,
+        tol: float | None = None,
+        record: bool = False,
+        learn: bool = False,
+        batch: int | None = None,
+        seed: int | None = None,
+    ) -> Settled:
+        """Hold the nodes in `clamp` and settle the rest, starting any in `start` from there.
+
+        `mask[name]` is True where an element is held; the clamp's other elements are never read.
+        A sample stops once no element of its gradient exceeds `tol`. Without `steps` that is 1e-4,
+        or less for small data, for 1,000 steps at most.
+        With `learn`, the weights are updated afterwards. For sampling,
+        `batch` is the number of rows, which repeats a single one, and `seed` fixes the noise.
+        """
+        start = {} if start is None else start
+        data, arrays = self._reader.by_role({"clamp": clamp, "start": start}, batch, learn)
+        if mask is not None:
+            categorical = (t.node for t in self._model.terms if isinstance(t.energy, CrossEntropy))
+            arrays = self._reader.masked(arrays, mask, categorical)
+        mask = mask or {}
+        names = tuple(clamp), tuple(mask), tuple(start)
+        query = Query.for_settling(*names, self._stops_early(steps, tol), bool(record))
+        tol = None if tol is None else real_number("tol", tol)
+        return self._settled(query, data, arrays, steps, seed, tol, bool(learn))
+
+    def _history(
+        self, clamp: Mapping[str, Any], steps: int, disturbance: Mapping[str, Any], seed: int
+    ) -> dict[str, Array]:
+        data, batch = self._reader.by_role({"clamp": clamp, "disturbance": disturbance}, None)
+        query = Query(tuple(clamp), disturbed=tuple(disturbance), record=True)
+        return self._settled(query, data, batch, steps, seed).history
+
+    def _outputs(self, batch: Batch, steps: int | None = None) -> dict[str, Array]:
+        model = self._model
+        query, steps = model.prediction[steps is None], _query_steps(steps)
+        if steps < model.steps_to_predict:
+            raise ValueError(
+                f"The input needs {model.steps_to_predict} steps to reach the output on the "
+                f"{model.schedule.name} schedule, so steps={steps} could only give a guess."
+            )
+        steps = 0 if model.forward_pass_is_settled else steps
+        batch = self._rate.with_fixed_noise(model, batch)
+        return self._states(query, batch, model.wiring.outputs, steps)
+
+    def _states(
+        self, query: Query, batch: Batch, names: tuple[str, ...], steps: int
+    ) -> dict[str, Array]:
+        recipe = programs.settled_states if steps else programs.starting_states, query, names
+        return self._rate.query(
+            Call(self._model, recipe, query, batch, steps, self._reader.labels.copy)
+        )
+
+    def _noiseless(
+        self, recipe: Recipe, query: Query, batch: Batch, steps: int
+    ) -> dict[str, Array]:
+        model = self._model
+        batch = self._rate.with_fixed_noise(model, batch)
+        return self._rate.query(Call(model, recipe, query, batch, steps, self._reader.labels.copy))
+
+    def _settled(
+        self,
+        query: Query,
+        data: Data,
+        batch: Batch,
+        steps: int | None,
+        seed: int | None,
+        tol: float | None = None,
+        learn: bool = False,
+    ) -> Settled:
+        model, steps = self._model, _query_steps(steps)
+        if learn:
+            refuse(
+                model.options.chosen("rule", "use_ipc", "nudge") + model.options.chosen_direct,
+                "does not learn from settled states alone, as learn=True would. Use train_step.",
+            )
+        if query.record:
+            self._reader.require_room(sample_count(batch), steps)
+        recipe, batch = (
+            (programs.everything_settled, query, learn),
+            self._seeded(batch, _generator(seed)),
+        )
+        call = Call(model, recipe, query, batch, steps, lambda: data.labels, tol)
+        results = self._rate.train(call) if learn else self._rate.query(call)
+        self._executor.is_trained |= learn
+        return settled_from(results, data.returned, model.wiring, model.terms, steps)
+
+    def _seeded(self, batch: Batch, rng: np.random.Generator | None) -> Batch:
+        """The batch with its noise drawn: by `rng`, or else from the network's own stream."""
+        model, executor = self._model, self._executor
+        if not model.draws_noise:
+            return batch
+        count = sample_count(batch)
+        if rng is None:
+            return batch | {"keys": executor.noise_keys(model, count)}
+        return batch | {
+            "keys": rng.integers(HASH_RANGE, size=(count, 2)).astype(executor.workspace.dtype)
+        }
+
+    def _stops_early(self, steps: int | None, tol: float | None) -> bool:
+        noise = self._model.options.noise
+        if noise and tol is not None:
+            raise ValueError("tol cannot be used with noise, since sampled states never settle.")
+        return tol is not None or (steps is None and not noise)
+
+
+def _warn_of_idle_layers(model: PCModel, steps: int) -> None:
+    needs = {
+        edge: needed
+        for edge, needed in model.steps_to_learn.items()
+        if needed > steps and edge.name not in model.frozen
+    }
+    if needs:
+        edge = max(needs, key=needs.__getitem__)
+        weights = ", ".join(map(repr, model.wiring.keys_of(edge)))
+        others = f" and {len(needs) - 1} more" if len(needs) > 1 else ""
+        warnings.warn(
+            f"With steps={steps} no error reaches layer {edge.name!r} ({weights}){others}, "
+            f"which will learn nothing. Use steps={needs[edge]} or more.",
+            stacklevel=5,
+        )
+
+
+def _query_steps(steps: int | None) -> int:
+    return STEP_CAP if steps is None else whole_number("steps", steps, least=0)
+
+
+def _generator(seed: int | None) -> np.random.Generator | None:
+    return None if seed is None else np.random.default_rng(whole_number("seed", seed, least=0))

@@ -1,1 +1,0 @@
-"""The compiler: traces array code into a flat program, with its gradients, and plans kernels."""

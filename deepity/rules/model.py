@@ -1,0 +1,106 @@
+"""A network without its weights: everything that decides which programs it runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.compiler.ir.program import Program
+from deepity.compiler.trace.batch import argument
+from deepity.compiler.trace.programs import program_of
+from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.graphs.lesions import pruned, silenced
+from deepity.graphs.schedules import Influence, Schedule
+from deepity.graphs.wiring import Wiring
+from deepity.layers.base import Parameter
+from deepity.optimizers import Optimizer, as_optimizer, optimizer_step
+from deepity.rules.options import RATES, Options, copy_with, distribution
+from deepity.rules.terms import Term
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@dataclass(frozen=True, eq=False)
+class Model(ABC, Generic[OptionsT]):
+    """It never changes: setters and lesions make a new one."""
+
+    wiring: Wiring
+    schedule: Schedule
+    options: OptionsT
+    frozen: tuple[str, ...] = ()
+
+    options_type: ClassVar[type[Options]] = Options
+
+    @classmethod
+    def of(cls, wiring: Wiring, schedule: str, options: Any, frozen: tuple[str, ...] = ()) -> Self:
+        influences = cls.influences(pruned(wiring))
+        return cls(wiring, Schedule(schedule, wiring, influences), options, frozen)
+
+    @staticmethod
+    @abstractmethod
+    def influences(wiring: Wiring) -> Iterable[Influence]:
+        """Which states' updates read which."""
+
+    @cached_property
+    @abstractmethod
+    def terms(self) -> list[Term]:
+        """Finding them checks that the options suit the graph."""
+
+    @abstractmethod
+    def steps_for_gradients(self) -> Mapping[str, float]:
+        """For each edge, the fewest training steps that can give it a gradient."""
+
+    def with_options(self, options: OptionsT) -> Self:
+        model = replace(self, options=options)
+        _ = model.terms  # which refuses options that do not suit
+        return model
+
+    def with_rate(self, name: str, rate: float | None) -> Self:
+        """Programs are given the rates at each call, so all that was derived still holds."""
+        return copy_with(self, "options", self.options.with_rate(name, rate))
+
+    def lesioned(self, edges: Iterable[str]) -> Self:
+        return self.of(silenced(self.wiring, edges), self.schedule.name, self.options, self.frozen)
+
+    def initial_variables(self, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+        weights = self.wiring.parameters
+        if dist := self.options.dist:
+            chosen = distribution(dist)
+            weights = {k: replace(p, init=chosen) if p.is_weight else p for k, p in weights.items()}
+        drawn = (*weights.items(), *self.own_parameters().items())
+        return {name: np.broadcast_to(p.init(rng, p.shape), p.shape) for name, p in drawn}
+
+    def own_parameters(self) -> dict[str, Parameter]:
+        """The variables that the rule adds to the weights, and the weights that it redraws."""
+        return {}
+
+    def optimized(
+        self, gradients: Mapping[str, Tensor], current: Mapping[str, Tensor] = {}
+    ) -> Tensors:
+        """Trace one step of the weights' optimiser."""
+        wiring = self.wiring
+        decay = {key: self.options.lmbda for key, p in wiring.parameters.items() if p.is_weight}
+        still = {
+            key for x in {*self.frozen, *wiring.cut} for key in wiring.keys_of(wiring.edges[x])
+        }
+        learning = {key: x for key, x in gradients.items() if key not in still}
+        optimizer = as_optimizer(self.options.optimizer)
+        return optimizer_step(optimizer, current, learning, argument("learning_rate"), decay)
+
+    def applying(self, keys: tuple[str, ...]) -> Program:
+        """One optimiser step on the arguments "gradient/<key>"."""
+        given = {k: argument(f"gradient/{k}", self.wiring.parameters[k].shape) for k in keys}
+        return program_of({}, self.optimized(given))
+
+    @cached_property
+    def signature(self) -> str:
+        """Those of one network's models that have the same one run the same programs."""
+        options = (x for name, x in vars(self.options).items() if name not in RATES)
+        named = (id(x) if isinstance(x, Optimizer) else x for x in options)
+        return repr((sorted(self.wiring.cut), self.schedule.name, self.frozen, *named))

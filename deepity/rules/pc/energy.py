@@ -1,0 +1,168 @@
+"""The energy of a whole network, as a function of its states and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Self
+
+from deepity.compiler.autodiff.gradients import gradient
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.batch import per_batch, per_sample, total, zero_samples
+from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.graphs.graph import Edge
+from deepity.graphs.schedules import Schedule
+from deepity.graphs.wiring import Read, Wiring
+from deepity.rules.terms import Term
+
+
+@dataclass(frozen=True)
+class NetworkEnergy:
+    """Settling moves a position down this energy. Here the position is the states themselves."""
+
+    wiring: Wiring
+    terms: Sequence[Term]
+    weights: Tensors
+    clamped: Sequence[str]
+    # For the clamped nodes that are held only in part, 1 where they are.
+    masks: Mapping[str, Tensor] = field(default_factory=dict)
+    # What each of these weights is multiplied by, wherever it is used.
+    multipliers: Mapping[str, float] = field(default_factory=dict)
+    # What carries errors back in place of each of these weights.
+    carriers: Mapping[str, Tensor] = field(default_factory=dict)
+    log_precisions: Mapping[Term, Tensor] = field(default_factory=dict)
+    # The edges that read a fixed value in place of their source's state.
+    fixed_reads: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def free(self) -> list[str]:
+        """The states that can move, wholly or in part."""
+        return [x for x in self.wiring.states if x not in self.clamped or x in self.masks]
+
+    @cached_property
+    def followers(self) -> dict[str, Term]:
+        """The nodes that, where free, are their prediction and do not settle."""
+        return {term.node: term for term in reversed(self.terms) if not term.energy.settles}
+
+    def with_weights(self, variables: Mapping[str, Tensor]) -> Self:
+        """The same energy, with any weights that are among these variables."""
+        return replace(self, weights={k: variables.get(k, w) for k, w in self.weights.items()})
+
+    def holding(self, name: str, clamp: Tensor | None, value: Tensor) -> Tensor:
+        """`value`, except where the node is held."""
+        if clamp is None or name not in self.clamped:
+            return value
+        return ops.where(self.held(name), clamp, value)
+
+    def held(self, name: str) -> Tensor | float:
+        """1 where the node is held, and 0 elsewhere."""
+        return self.masks.get(name, float(name in self.clamped))
+
+    # Predictions
+
+    def reader(self, states: Mapping[str, Tensor]) -> Read:
+        def read(edge: Edge) -> Tensor:
+            return self.fixed_reads.get(edge.name, states[edge.source])
+
+        return read
+
+    def drive(self, term: Term, read: Read) -> Tensor:
+        if not term.reads:
+            return zero_samples(self.wiring.nodes[term.node].shape)
+        drive = self.wiring.drive(term.node, read, self._multiplied, term.error)
+        return drive if term.skip is None else drive + read(term.skip)
+
+    def prediction(self, term: Term, read: Read) -> Tensor:
+        return term.energy.prediction(self.drive(term, read))
+
+    def compared(self, term: Term, states: Tensors) -> tuple[Tensor, Tensor]:
+        """The state and the drive that a term scores."""
+        return states[term.node], self.drive(term, self.reader(states))
+
+    def error(self, term: Term, states: Tensors) -> Tensor:
+        state, drive = self.compared(term, states)
+        return state - term.energy.prediction(drive)
+
+    @cached_property
+    def _multiplied(self) -> Tensors:
+        return {key: w * self.multipliers.get(key, 1.0) for key, w in self.weights.items()}
+
+    # Energies, each for every sample
+
+    def score(self, term: Term, state: Tensor, drive: Tensor) -> Tensor:
+        each = term.energy(state, drive)
+        if term in self.log_precisions:
+            each = each * ops.exp(self.log_precisions[term])
+        if not term.energy.settles:
+            each = each * self.held(term.node)
+        return term.weight * per_sample(each)
+
+    def cost(self, states: Tensors, terms: Iterable[Term] | None = None) -> Tensor:
+        """The part of the energy that depends on the states and the weights."""
+        terms = self.terms if terms is None else terms
+        return total(self.score(term, *self.compared(term, states)) for term in terms)
+
+    def total(self, states: Tensors, terms: Sequence[Term] | None = None) -> Tensor:
+        """The cost, less half of every log-precision."""
+        terms = self.terms if terms is None else terms
+        logs = (
+            t.weight * ops.sum(self.log_precisions[t]) for t in terms if t in self.log_precisions
+        )
+        return self.cost(states, terms) - 0.5 * total(logs)
+
+    # Gradients
+
+    def slopes(self, term: Term, state: Tensor, drive: Tensor) -> tuple[Tensor, Tensor]:
+        """The derivatives of one term's energy in its state and in its drive."""
+        slopes = gradient(lambda x: [self.score(term, x[0], x[1])], {0: state, 1: drive})
+        return slopes[0], slopes[1]
+
+    @property
+    def feedback(self) -> list[tuple[Tensor, Tensor]]:
+        return [(self.weights[key], carrier) for key, carrier in self.carriers.items()]
+
+    def weight_gradients(self, states: Tensors) -> Tensors:
+        """dF/dW with the states held, averaged over the batch."""
+        sums = gradient(lambda weights: [self.with_weights(weights).cost(states)], self.weights)
+        return {key: per_batch(x) for key, x in sums.items()}
+
+    # Moving
+
+    def position(self, states: Tensors) -> Tensors:
+        return states
+
+    def at(self, position: Tensors) -> tuple[NetworkEnergy, Tensors]:
+        """The states at a position, and the energy that scores them."""
+        return self, position
+
+    def groups(self, schedule: Schedule) -> list[list[str]]:
+        """The free nodes that move together, in turn."""
+        return schedule.groups(self.free)
+
+    def terms_moved_by(self, names: Iterable[str]) -> Sequence[Term]:
+        moving = set(names)
+        return [term for term in self.terms if not moving.isdisjoint(term.states)]
+
+    def descent(self, position: Tensors, names: Sequence[str]) -> Tensors:
+        """Where each of these nodes is pulled: -dF/dz, or for a follower, to its prediction."""
+
+        def cost(unknowns: Tensors) -> list[Tensor]:
+            energy, states = self.at(position | unknowns)
+            return [energy.cost(states, self.terms_moved_by(unknowns))]
+
+        settling = {name: position[name] for name in names if name not in self.followers}
+        pulls = {name: -x for name, x in gradient(cost, settling, self.feedback).items()}
+        for name in names:
+            if name in self.followers:
+                pulls[name] = self.followed(name, position) - position[name]
+        return {name: self.holding(name, ops.zeros_like(x), x) for name, x in pulls.items()}
+
+    def followed(self, name: str, position: Tensors) -> Tensor:
+        """A follower's prediction."""
+        return self.prediction(self.followers[name], self.reader(self.at(position)[1]))
+
+    def mobility(self, name: str) -> Tensor | float:
+        """1 / max(precision, 1), which keeps a growing precision from upsetting the steps."""
+        logs = [s for term, s in self.log_precisions.items() if term.node == name]
+        return ops.exp(-reduce(ops.maximum, logs, ops.zeros_like(logs[0]))) if logs else 1.0

@@ -1,0 +1,148 @@
+"""What a predictive coding network learns from a batch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from deepity.compiler.autodiff.gradients import gradient
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.batch import argument, batch_mean, per_batch
+from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.optimizers import Adam, as_optimizer, optimizer_step
+from deepity.rules.pc.compatibility import check_clamps
+from deepity.rules.pc.energy import NetworkEnergy
+from deepity.rules.pc.model import Outcome, PCModel, Query
+from deepity.rules.pc.modifiers import Incremental
+from deepity.rules.pc.precisions import learned_precisions
+from deepity.rules.pc.start import starting_states
+from deepity.rules.terms import leading_terms
+from deepity.rules.update import Update
+
+GRADIENT_PER_ENERGY = 10  # on large data, both grow as its square
+
+
+def training_update(model: PCModel, query: Query) -> Update[Outcome | None]:
+    check_clamps(model.wiring, model.options, query.clamped)
+    return (_by_backprop if model.options.rule == "backprop" else _by_settling)(model, query)
+
+
+def _by_settling(model: PCModel, query: Query) -> Update[Outcome | None]:
+    options = model.options
+    energy, valid = _without_label_leaks(model, query)
+    clamp = model.given("clamp", query.clamped)
+    valid = model.is_finite(query) & valid
+    if options.nudge != 1:
+        clamp |= _nudged(energy, clamp, float(options.nudge))
+    start = starting_states(energy, options.init, clamp, {})
+
+    def unnudged(gradients: Tensors) -> Tensors:
+        return {key: x / float(options.nudge) for key, x in gradients.items()}
+
+    def learn(gradients: Tensors, changed: Tensors) -> Tensors:
+        return changed | model.optimized(unnudged(gradients), changed)
+
+    early: Tensors = {}
+    changed: Tensors = {}
+    if model.direct:
+        forward = starting_states(energy, "forward", clamp, {})
+        early = model.direct.weight_gradients(energy, forward)
+        changed = learn(early, changed)
+        energy = energy.with_weights(changed)
+
+    incremental = [Incremental(learn, changed)] if options.use_ipc else []
+    outcome = model.settle(energy, start, query, *incremental)
+    energy, states = outcome.settling.energy, outcome.settling.states
+    gradients = energy.weight_gradients(states)
+    changed = outcome.settling.memories[-1] if incremental else learn(gradients, changed)
+
+    if model.direct:
+        optimizer, rate = as_optimizer(options.psi_optimizer), argument("feedback_rate")
+        slopes = unnudged(model.direct.psi_gradients(energy, states))
+        changed |= optimizer_step(optimizer, {}, slopes, rate, {}, "psi_optimizer")
+    gradients = unnudged({key: x + early.get(key, 0.0) for key, x in gradients.items()})
+    return _concluded(model, outcome, gradients, changed, valid)
+
+
+def settled_update(model: PCModel, query: Query, outcome: Outcome) -> Update[Outcome | None]:
+    """Learn from states that have settled, however they were asked to."""
+    gradients = outcome.settling.energy.weight_gradients(outcome.settling.states)
+    return _concluded(
+        model, outcome, gradients, model.optimized(gradients, {}), model.is_finite(query)
+    )
+
+
+def _by_backprop(model: PCModel, query: Query) -> Update[Outcome | None]:
+    """The control: the gradient of the energy after the forward pass, through that pass."""
+    energy, clamp = model.energy(query), model.given("clamp", query.clamped)
+
+    def loss(weights: Tensors) -> Tensor:
+        weighted = energy.with_weights(weights)
+        return weighted.cost(starting_states(weighted, "forward", clamp, {}))
+
+    sums = gradient(lambda weights: [loss(weights)], energy.weights)
+    gradients = {key: per_batch(x) for key, x in sums.items()}
+    mean = batch_mean(loss(energy.weights))
+    changed = model.optimized(gradients, {})
+    valid = model.is_finite(query) & _usable(model, mean, gradients, changed)
+    return Update(gradients, changed, mean, valid, None)
+
+
+def _concluded(
+    model: PCModel,
+    outcome: Outcome,
+    gradients: Tensors,
+    changed: Tensors,
+    valid: Tensor | float,
+) -> Update[Outcome | None]:
+    energy, states = outcome.settling.energy, outcome.settling.states
+    changed = changed | learned_precisions(energy, states, float(model.options.precision_rate))
+    mean = batch_mean(energy.total(states))
+    valid = outcome.is_valid & valid & _usable(model, mean, gradients, changed)
+    return Update(gradients, changed, mean, valid, outcome)
+
+
+def _usable(model: PCModel, energy: Tensor, gradients: Tensors, changed: Tensors) -> Tensor:
+    """1 if the optimiser can take the gradients in use.
+
+    Reading them costs a pass, so is done only if they may have poles. Otherwise the energy
+    stands in for their size. An overflow in Adam's squares would stop learning for good.
+    """
+    squares = isinstance(as_optimizer(model.options.optimizer), Adam)
+    sums = [ops.sum(x) for key, x in gradients.items() if key in changed and model.has_poles]
+    return ops.isfinite(sum(sums, ops.square(GRADIENT_PER_ENERGY * energy) if squares else energy))
+
+
+def _nudged(energy: NetworkEnergy, clamp: Tensors, nudge: float) -> Tensors:
+    """Each target, moved to that fraction of the way from the forward output."""
+    read = energy.reader(starting_states(energy, "forward", clamp, {}))
+    leading = leading_terms(energy.terms)
+    outputs = {x: energy.prediction(leading[x], read) for x in energy.wiring.outputs}
+    return {name: x + nudge * (clamp[name] - x) for name, x in outputs.items()}
+
+
+def _without_label_leaks(model: PCModel, query: Query) -> tuple[NetworkEnergy, Tensor | float]:
+    """A feedback edge that merged the label into another prediction would let the network learn to
+    copy it. Such an edge reads what the target settles to when it is free.
+
+    Gives the energy, and whether that first settling was valid.
+    """
+    energy = model.energy(query)
+    wiring = model.wiring
+    targets = set(query.clamped) - set(wiring.inputs)
+    # A state that a target copies with no weights between, such as a last Splitter, is one too.
+    for name in reversed(wiring.states):
+        edges = wiring.incoming[name]
+        if name in targets and len(edges) == 1 and not wiring.keys_of(edges[0]):
+            targets |= {edges[0].source} - set(wiring.inputs)
+    leaks = [
+        edge
+        for term in model.terms
+        for edge in term.reads
+        if edge.feedback and edge.source in targets and term.error is None
+        if term.node in targets or not targets.issuperset(term.sources)
+    ]
+    if not leaks:
+        return energy, 1.0
+    guess = model.outcome(Query(wiring.inputs, noisy=False))
+    reads = {edge.name: guess.settling.states[edge.source] for edge in leaks}
+    return replace(energy, fixed_reads=reads), guess.is_valid

@@ -1,0 +1,303 @@
+"""Predictive coding: the parts that a network's options pick, put together for one query."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from deepity.compiler.autodiff.gradients import has_poles
+from deepity.compiler.ir.node import tracing
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.batch import are_finite, batch_mean, batch_sum, samples, variable
+from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.errors import refuse, whole_number
+from deepity.graphs.graph import Edge
+from deepity.layers.base import Parameter
+from deepity.rules.model import Model
+from deepity.rules.options import PCOptions, distribution
+from deepity.rules.pc.compatibility import check_options
+from deepity.rules.pc.depth import mu_pc_multipliers, with_skips
+from deepity.rules.pc.direct_feedback import DirectFeedback
+from deepity.rules.pc.energy import NetworkEnergy
+from deepity.rules.pc.error_based import ErrorBasedEnergy
+from deepity.rules.pc.modifiers import Delays, Langevin, Modifier, Momentum
+from deepity.rules.pc.precisions import precision_names
+from deepity.rules.pc.reach import (
+    forward_reach,
+    neighbours,
+    resisted_nodes,
+    steps_from,
+    steps_to_learn,
+)
+from deepity.rules.pc.settling import Settling, settle
+from deepity.rules.pc.start import starting_states, swept_states
+from deepity.rules.terms import Term, terms_of
+
+# Stable descent lowers the energy. It may double, and a little more, for kinks and rounding.
+DESCENT_SLACK = 1e-6
+# Elsewhere it may rise by this factor, once a unit of error is added for every element.
+WANDERING_GROWTH = 10.0
+
+
+class Query(NamedTuple):
+    """Which nodes a call gives values for, in arguments such as "clamp/h1" and "mask/h1"."""
+
+    clamped: tuple[str, ...]
+    masked: tuple[str, ...] = ()
+    started: tuple[str, ...] = ()
+    disturbed: tuple[str, ...] = ()
+    sweep: bool = False  # start from a sweep along the edges that lead from the clamped nodes
+    noisy: bool = True
+    stop_early: bool = False
+    record: bool = False
+
+    @staticmethod
+    @lru_cache
+    def for_settling(
+        clamped: tuple[str, ...],
+        masked: tuple[str, ...],
+        started: tuple[str, ...],
+        stop_early: bool,
+        record: bool,
+    ) -> Query:
+        refuse(
+            [f"start[{name!r}]" for name in started if name in clamped and name not in masked],
+            "could do nothing, since that node is clamped. Give it a mask, or drop one of the two.",
+        )
+        clamped, masked, started = (tuple(sorted(x)) for x in (clamped, masked, started))
+        return Query(clamped, masked, started, stop_early=stop_early, record=record)
+
+    @staticmethod
+    @lru_cache
+    def for_training(arguments: tuple[str, ...]) -> Query:
+        return Query(tuple(x.removeprefix("clamp/") for x in arguments if x.startswith("clamp/")))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A `Settling`, with each sample's cost and the most that a stable run could have left."""
+
+    settling: Settling
+    cost: Tensor
+    limit: Tensor
+
+    @property
+    def is_valid(self) -> Tensor:
+        cost = batch_mean(self.cost)
+        return ops.isfinite(cost) & (cost <= batch_mean(self.limit))
+
+    @property
+    def invalid_samples(self) -> Tensor:
+        """How many blew up. One sample's energy is less steady than a mean, so gets more room."""
+        valid = ops.isfinite(self.cost) & (self.cost <= self.limit + 4 * abs(self.limit))
+        return batch_sum(1 - valid)
+
+
+class PCModel(Model[PCOptions]):
+    options_type = PCOptions
+    influences = staticmethod(neighbours)
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        options = self.options
+        check_options(self.wiring, options)
+        terms = terms_of(self.wiring, options.use_cross_entropy)
+        if not precision_names(terms):
+            refuse(options.chosen("precision_rate"), "needs a Gaussian prediction to weigh.")
+        return with_skips(self.wiring, terms) if options.use_residual_connections else terms
+
+    @cached_property
+    def multipliers(self) -> dict[str, float]:
+        residual = self.options.use_residual_connections
+        return mu_pc_multipliers(self.wiring, residual) if self.options.use_mu_pc_scaling else {}
+
+    @cached_property
+    def direct(self) -> DirectFeedback | None:
+        return DirectFeedback(self.wiring) if self.options.feedback == "direct" else None
+
+    @cached_property
+    def precision_names(self) -> dict[Term, str]:
+        return precision_names(self.terms) if self.options.precision_rate else {}
+
+    @cached_property
+    def carrier_names(self) -> dict[str, str]:
+        weights = (key for key, p in self.wiring.parameters.items() if p.is_weight)
+        return {key: f"feedback/{key}" for key in weights if self.options.feedback == "random"}
+
+    def under(self, rule: Any) -> PCModel:
+        """This network, trained by "pc" or by "backprop"."""
+        is_own = rule in (None, self.options.rule)
+        return self if is_own else self.with_options(self.options.under(rule))
+
+    @cached_property
+    def draws_noise(self) -> bool:
+        return self.options.init == "random" or self.options.noise > 0
+
+    def has_free_states(self, query: Query) -> bool:
+        return any(x not in query.clamped or x in query.masked for x in self._settling_states)
+
+    @cached_property
+    def _settling_states(self) -> list[str]:
+        followers = {term.node for term in self.terms if not term.energy.settles}
+        return [name for name in self.wiring.states if name not in followers]
+
+    @cached_property
+    def has_poles(self) -> bool:
+        """Whether some layer's gradient can be NaN although the energy is finite."""
+        with tracing():
+            energy = self.energy(Query(()))
+            read = energy.reader(self.given("start", self.wiring.states))
+            return has_poles(energy.drive(term, read) for term in self.terms)
+
+    def own_parameters(self) -> dict[str, Parameter]:
+        """The variables that the rule adds to the weights, and the weights that it redraws."""
+        weights = {key: p for key, p in self.wiring.parameters.items() if p.is_weight}
+        dist = self.options.dist or ("normal(0,1)" if self.multipliers else None)
+        if dist:
+            weights = {key: Parameter(p.shape, distribution(dist)) for key, p in weights.items()}
+        own = {name: weights[key] for key, name in self.carrier_names.items()}
+        own |= {
+            name: Parameter(self.wiring.nodes[term.node].shape, lambda _, shape: np.zeros(shape))
+            for term, name in self.precision_names.items()
+        }
+        redrawn = weights if dist and not self.options.dist else {}
+        return redrawn | own | (self.direct.parameters if self.direct else {})
+
+    # Steps
+
+    def training_steps(self, steps: int | None) -> int:
+        steps = self._default_steps if steps is None else whole_number("steps", steps, least=0)
+        return steps if self.options.rule == "pc" else 0
+
+    @cached_property
+    def _default_steps(self) -> int:
+        hidden = set(self.wiring.states).difference(self.wiring.inputs, self.wiring.outputs)
+        return 1 if self.direct else max(10, 4 * len(hidden), self.least_training_steps)
+
+    @cached_property
+    def steps_to_learn(self) -> dict[Edge, int]:
+        """The fewest steps with which each edge that has weights learns from the data."""
+        if self.direct or self.options.rule == "backprop":
+            return {}
+        needed = steps_to_learn(self.schedule, self.terms)
+        # Errors cross the network in one error-based step; incremental PC learns before a step.
+        epc, ipc = self.options.use_epc, self.options.use_ipc
+        return {edge: (min(steps, 1) if epc else steps) + ipc for edge, steps in needed.items()}
+
+    def steps_for_gradients(self) -> dict[str, float]:
+        needed = {edge.name: steps for edge, steps in self.steps_to_learn.items()}
+        resisted, cut = resisted_nodes(self.wiring), self.wiring.cut
+        return {
+            name: needed.get(name, 0) if edge.target in resisted and name not in cut else math.inf
+            for name, edge in self.wiring.edges.items()
+        }
+
+    @cached_property
+    def least_training_steps(self) -> int:
+        return max(self.steps_to_learn.values(), default=0)
+
+    @cached_property
+    def steps_to_predict(self) -> int:
+        """The fewest steps with which the inputs reach every output."""
+        started = forward_reach(self.wiring) if self.options.init == "forward" else set()
+        needed = steps_from(self.schedule, self.wiring.inputs)
+        steps = max((needed.get(x, 0) for x in self.wiring.outputs if x not in started), default=0)
+        return min(steps, 1) if self.options.use_epc else steps
+
+    @cached_property
+    def prediction(self) -> tuple[Query, Query]:
+        """What `predict` asks: for a given number of steps, and until settled."""
+        query = Query(self.wiring.inputs, noisy=False)
+        return query, query._replace(stop_early=True)
+
+    @cached_property
+    def forward_pass_is_settled(self) -> bool:
+        """Whether every error is zero after the forward pass, with only the inputs clamped."""
+        predicted = [term.node for term in self.terms]
+        return (
+            self.options.init == "forward"
+            and not any(edge.feedback for edge in self.wiring.edges.values())
+            and all(term.reads and term.energy.is_least_at_prediction for term in self.terms)
+            and len(set(predicted)) == len(predicted)
+            and set(predicted).isdisjoint(self.wiring.inputs)
+        )
+
+    # Tracing
+
+    def given(self, role: str, names: Sequence[str]) -> Tensors:
+        return {name: samples(f"{role}/{name}", self.wiring.nodes[name].shape) for name in names}
+
+    def is_finite(self, query: Query) -> Tensor:
+        """1 if all that the call gives is."""
+        given = self.given("clamp", query.clamped), self.given("start", query.started)
+        return are_finite(x for values in given for x in values.values())
+
+    def energy(self, query: Query) -> NetworkEnergy:
+        wiring, weights = self.wiring, self.wiring.weights()
+        return (ErrorBasedEnergy if self.options.use_epc else NetworkEnergy)(
+            wiring,
+            self.terms,
+            weights,
+            query.clamped,
+            masks=self.given("mask", query.masked),
+            multipliers=self.multipliers,
+            carriers={k: variable(name, weights[k].dims) for k, name in self.carrier_names.items()},
+            log_precisions={
+                term: variable(name, wiring.nodes[term.node].shape)
+                for term, name in self.precision_names.items()
+            },
+        )
+
+    def start(self, energy: NetworkEnergy, query: Query) -> Tensors:
+        clamp = self.given("clamp", query.clamped)
+        start = swept_states(energy, clamp) if query.sweep else {}
+        start |= self.given("start", query.started)
+        return starting_states(energy, self.options.init, clamp, start)
+
+    def outcome(self, query: Query) -> Outcome:
+        energy = self.energy(query)
+        return self.settle(energy, self.start(energy, query), query)
+
+    def settle(
+        self, energy: NetworkEnergy, start: Tensors, query: Query, *more: Modifier
+    ) -> Outcome:
+        """Settle under the modifiers that the options pick, and then any `more`."""
+        options = self.options
+        lags = {edge: edge.delay for edge in self.wiring.edges.values() if edge.delay}
+        modifiers: list[Modifier] = [Delays(lags)] if lags else []
+        if options.use_momentum:
+            modifiers.append(Momentum(float(options.momentum_beta)))
+        if options.noise and query.noisy:
+            modifiers.append(Langevin(float(options.noise)))
+        modifiers += more
+        # No path between two nodes is longer than this.
+        crossing = len(energy.free) + sum(lags.values())
+        disturbance = self.given("disturbance", query.disturbed)
+        settling = settle(
+            energy,
+            self.schedule,
+            start,
+            modifiers,
+            crossing if query.stop_early else None,
+            query.record,
+            disturbance,
+        )
+        before = energy.cost(start)
+        if disturbance:
+            limit = before + math.inf  # the push is the caller's, and may be of any size
+        elif self._descends(energy) and all(modifier.descends for modifier in modifiers):
+            limit = before + abs(before) + DESCENT_SLACK
+        else:
+            elements = sum(math.prod(x.dims) for x in start.values())
+            limit = before + WANDERING_GROWTH * (abs(before) + elements * (1 + options.noise**2))
+        return Outcome(settling, settling.energy.cost(settling.states), limit)
+
+    def _descends(self, energy: NetworkEnergy) -> bool:
+        """Whether every move is down the energy's own gradient."""
+        jumping = energy.followers.keys() & energy.free
+        return not energy.carriers and all(jumping.isdisjoint(t.sources) for t in self.terms)

@@ -1,0 +1,64 @@
+"""The programs that a PCN runs. A query's result "invalid" counts the samples that blew up."""
+
+from __future__ import annotations
+
+from deepity.compiler.ir.program import Program
+from deepity.compiler.trace.batch import are_finite
+from deepity.compiler.trace.programs import program_of
+from deepity.compiler.trace.tensor import Tensors
+from deepity.rules.pc.curvature import curvature
+from deepity.rules.pc.learning import settled_update, training_update
+from deepity.rules.pc.model import Outcome, PCModel, Query
+from deepity.rules.pc.settling import observed
+
+
+def training_step(model: PCModel, query: Query) -> Program:
+    return training_update(model, query).applied()
+
+
+def gradients(model: PCModel, query: Query, rule: str | None) -> Program:
+    return training_update(model.under(rule), query).reported()
+
+
+def sharpest_curvature(model: PCModel, query: Query, located: bool) -> Program:
+    energy = model.energy(query)
+    return program_of(curvature(energy, model.start(energy, query), located))
+
+
+def starting_states(model: PCModel, query: Query, names: tuple[str, ...]) -> Program:
+    states = model.start(model.energy(query), query)
+    invalid = 1 - are_finite(states[name] for name in (*query.clamped, *names))
+    return program_of({f"state/{name}": states[name] for name in names} | {"invalid": invalid})
+
+
+def settled_states(model: PCModel, query: Query, names: tuple[str, ...]) -> Program:
+    outcome = model.outcome(query)
+    return _checked(
+        model, query, outcome, {f"state/{x}": outcome.settling.states[x] for x in names}
+    )
+
+
+def settled_energy(model: PCModel, query: Query) -> Program:
+    outcome = model.outcome(query)
+    energy = outcome.settling.energy.total(outcome.settling.states)
+    return _checked(model, query, outcome, {"total": energy})
+
+
+def everything_settled(model: PCModel, query: Query, learn: bool) -> Program:
+    """All that a `Settled` holds."""
+    outcome = model.outcome(query)
+    settling = outcome.settling
+    results = {
+        **observed(settling.energy, settling.states),
+        **{f"record/{name}": x for name, x in settling.records.items()},
+        **({"steps": settling.steps} if query.stop_early else {}),
+        "total": settling.energy.total(settling.states),
+        "converged": settling.converged,
+    }
+    if learn:
+        return settled_update(model, query, outcome).applied(results)
+    return _checked(model, query, outcome, results)
+
+
+def _checked(model: PCModel, query: Query, outcome: Outcome, results: Tensors) -> Program:
+    return program_of(results | {"invalid": outcome.invalid_samples + (1 - model.is_finite(query))})

@@ -1,0 +1,1 @@
+"""Feedback networks: states are overwritten at each timestep, and learn through time."""

@@ -1,0 +1,39 @@
+"""What a network of either kind learns from one batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from deepity.compiler.ir.program import Program
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.programs import program_of
+from deepity.compiler.trace.tensor import Tensor, Tensors
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Update(Generic[T]):
+    """`changed` holds each variable's new value, to be kept only if the batch was `valid`."""
+
+    gradients: Tensors
+    changed: Tensors
+    mean_energy: Tensor
+    valid: Tensor
+    ended: T  # where the states came to
+
+    def applied(self, results: Mapping[str, Tensor] = {}) -> Program:
+        """The program that makes it. Its "energy" is NaN if it was refused."""
+        return program_of({**results, **self._energy}, self.changed, self.valid)
+
+    def reported(self, results: Mapping[str, Tensor] = {}) -> Program:
+        """The program that only gives its "energy" and each "gradient/<key>"."""
+        gradients = {f"gradient/{key}": x for key, x in self.gradients.items()}
+        return program_of({**results, **gradients, **self._energy, "invalid": 1 - self.valid})
+
+    @property
+    def _energy(self) -> Tensors:
+        return {"energy": ops.where(self.valid, self.mean_energy, math.nan)}

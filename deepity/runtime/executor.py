@@ -1,0 +1,168 @@
+"""A network's variables on a device, its random stream, and its compiled programs."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.backends.base import Array, Backend, Runner, Workspace
+from deepity.compiler.ir.node import tracing
+from deepity.compiler.ir.program import Program
+from deepity.compiler.trace.batch import HASH_RANGE
+from deepity.compiler.trace.tensor import from_matrix, to_matrix
+from deepity.errors import one_of, whole_number
+from deepity.memory import require_memory
+from deepity.optimizers import as_optimizer
+from deepity.rules.model import Model
+from deepity.runtime.devices import backend_for
+from deepity.runtime.ranks import ALONE, TrainingStep
+from deepity.runtime.samples import real_array
+
+DTYPES = ("float32", "float64", "mixed")
+MOST_MODELS = 3  # whose programs are kept, so that going in and out of a lesion compiles nothing
+
+# A function that traces a program, and what it takes after the model.
+Recipe = tuple[Callable[..., Program], *tuple[Hashable, ...]]
+Variables = dict[str, NDArray[Any]]
+
+
+class Executor:
+    def __init__(self, model: Model[Any], device: str | Backend, dtype: Any, fuse: bool) -> None:
+        self.dtype = one_of(
+            "dtype", dtype if isinstance(dtype, str) else np.dtype(dtype).name, DTYPES
+        )
+        self.fuse = one_of("value for fuse", fuse, (True, False))
+        self.parameters, self._row_orders = model.wiring.parameters, model.wiring.row_orders
+        self.lock = threading.RLock()
+        self.rng = np.random.default_rng()
+        self.has_weights = self.is_trained = False
+        self.use(self.workspace_of({}, device), device)
+        self._require_memory(copies=1)
+        _EXECUTORS.add(self)
+
+    # Variables
+
+    def workspace_of(self, variables: Variables, device: str | Backend) -> Workspace:
+        workspace = backend_for(device, self.fuse).workspace(self.dtype)
+        workspace.row_orders = self._row_orders
+        for name, array in variables.items():
+            workspace.write(name, array)
+        return workspace
+
+    def use(self, workspace: Workspace, device: str | Backend) -> None:
+        self.workspace, self.device = workspace, device
+        # By signature. Each keeps its model, and so the objects that the signature names.
+        self.programs: dict[str, tuple[Model[Any], dict[Hashable, Runner]]] = {}
+
+    def initialize(self, model: Model[Any], seed: int | None = None) -> None:
+        """Draw new weights. Without a seed, the random stream goes on."""
+        # The weights, their transposes, their gradients and the optimiser's slots.
+        self._require_memory(copies=3 + len(as_optimizer(model.options.optimizer).slots))
+        if seed is not None:
+            self.rng = np.random.default_rng(whole_number("seed", seed, least=0))
+        self.use(self.workspace_of(model.initial_variables(self.rng), self.device), self.device)
+        self.has_weights, self.is_trained = True, False
+
+    def ready(self, model: Model[Any]) -> Workspace:
+        """The workspace, with default weights if the network was never configured."""
+        with self.lock:
+            if not self.has_weights:
+                self.initialize(model)
+            return self.workspace
+
+    def read(self, model: Model[Any], names: Mapping[Any, str] | None = None) -> dict[Any, Any]:
+        """Copies of the variables of these names, under their keys; by default, of all."""
+        with self.lock:
+            workspace = self.ready(model)
+            names = {name: name for name in workspace.shapes} if names is None else names
+            return {key: workspace.read(name) for key, name in names.items()}
+
+    def like_parameters(self, arrays: Mapping[str, Any]) -> Variables:
+        """A user's weights or gradients, checked."""
+        checked = {}
+        for key, values in arrays.items():
+            shape = self.parameters[one_of("weight", key, self.parameters)].shape
+            with np.errstate(over="ignore"):
+                checked[key] = real_array(repr(key), values).astype(self.workspace.dtype)
+            if checked[key].shape != shape:
+                raise ValueError(f"{key!r} must have shape {shape}, not {checked[key].shape}.")
+            if not np.isfinite(checked[key]).all():
+                raise ValueError(f"{key!r} has a value that is not finite.")
+        return checked
+
+    def gradients_in(self, results: Mapping[str, Array]) -> Variables:
+        """The results "gradient/<key>", in the shapes of those weights."""
+        to_numpy, dtype = self.workspace.to_numpy, self.workspace.dtype
+        return {
+            key: from_matrix(to_numpy(results["gradient/" + key]), p.shape).astype(dtype, order="C")
+            for key, p in self.parameters.items()
+            if "gradient/" + key in results
+        }
+
+    def _require_memory(self, copies: int) -> None:
+        count = sum(math.prod(p.shape) for p in self.parameters.values())
+        size = copies * count * self.workspace.dtype.itemsize
+        require_memory(f"A network of {count:,} weights", size, "Make its layers narrower.")
+
+    # Programs
+
+    def run(
+        self,
+        model: Model[Any],
+        recipe: Recipe,
+        arguments: dict[str, Any],
+        step: TrainingStep | None = None,
+    ) -> dict[str, Array]:
+        """Run a program, compiling it on the first call with this model and recipe."""
+        ranks, arguments["learning_rate"] = ALONE, model.options.learning_rate
+        if step:
+            arguments["learning_rate"], ranks, arguments["share"] = step
+        key = recipe if ranks is ALONE else (ranks, recipe)
+        with self.lock:
+            _, runners = self.programs.get(model.signature) or self._admit(model)
+            runner = runners.get(key)
+            if runner is None:
+                with tracing():
+                    program = self.workspace.optimized(recipe[0](model, *recipe[1:]))
+                    runner = runners[key] = ranks.runner(self.workspace, program)
+            return runner(arguments)
+
+    def apply(
+        self, model: Model[Any], gradients: Variables, step: TrainingStep | None = None
+    ) -> None:
+        given = {
+            f"gradient/{k}": to_matrix(x) if x.size > 1 else x.item() for k, x in gradients.items()
+        }
+        self.run(model, (Model.applying, tuple(gradients)), given | {"batch": 1, "steps": 0}, step)
+        self.is_trained = True
+
+    def noise_keys(self, model: Model[Any], count: int, step: TrainingStep | None = None) -> Array:
+        """Two random whole numbers for each sample, whichever rank has it."""
+        share = step.share if step else ALONE.share_of(count)
+        with self.lock:
+            dtype = self.ready(model).dtype
+            return self.rng.integers(HASH_RANGE, size=(share.whole, 2))[share.samples].astype(dtype)
+
+    def _admit(self, model: Model[Any]) -> tuple[Model[Any], dict[Hashable, Runner]]:
+        self.ready(model)
+        if len(self.programs) == MOST_MODELS:
+            del self.programs[next(iter(self.programs))]
+        return self.programs.setdefault(model.signature, (model, {}))
+
+
+def _renew_locks() -> None:
+    """A lock that another thread held at a fork would never be released in the child."""
+    for executor in _EXECUTORS:
+        executor.lock = threading.RLock()
+
+
+_EXECUTORS: weakref.WeakSet[Executor] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,165 @@
+"""A call's arrays, checked against each other and turned into the batches that programs take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from deepity.backends.base import Array, Workspace
+from deepity.compiler.trace.tensor import Shape
+from deepity.runtime.samples import Form, Frames, Port, converted, device_array, samples_first
+
+# A program's array arguments by name: samples as (batch, n), or frames as (steps, batch, n).
+Batch = dict[str, Array]
+
+CHECKED_AT_ONCE = 2**20  # elements
+
+
+class Data:
+    """The arrays of one call, which have `count` samples each.
+
+    `ordered(port, table)` puts a table's columns in the order that the network knows.
+    """
+
+    __slots__ = ("arrays", "count", "is_single", "ordered", "workspace")
+
+    def __init__(self, workspace: Workspace, ordered: Callable[[Port, Any], Any]) -> None:
+        self.workspace, self.ordered, self.count, self.is_single = workspace, ordered, 0, True
+        self.arrays: list[tuple[Port, Array, Form | None]] = []
+
+    def add(self, port: Port, values: Any) -> None:
+        """Class indices go last, since the others' length may be needed to recognise them."""
+        array, form, has_frames = values, None, type(values) is Frames
+        if has_frames:
+            array, port = values.values, port._replace(key=f"frames/{port.node}")
+        if type(array) is not np.ndarray or array.dtype.kind not in "fiub":
+            array = device_array(port.what, self.ordered(port, array), self.workspace)
+        if not array.size:
+            raise ValueError(f"{port.what} has no rows: its shape is {array.shape}.")
+        if has_frames or array.shape[1:] != port.shape:
+            array, form = samples_first(port, array, has_frames, self.count)
+        self.arrays.append((port, array, form))
+        if len(array) != self.count and self.count:
+            sizes = ", ".join(f"{port.what} has {len(x)}" for port, x, _ in self.arrays)
+            raise ValueError(f"Every array must have the same number of rows, but {sizes}.")
+        self.count = len(array)
+        if form is None or not form.is_single:
+            self.is_single = False
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {port.key: port.what for port, _, _ in self.arrays}
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of the sequences among them."""
+        return [x.shape[1] for _, x, form in self.arrays if form and form.has_frames]
+
+    def take(self, chosen: slice | Array | None = None) -> Batch:
+        """These samples, or all."""
+        batch, dtype = {}, self.workspace.dtype
+        for port, array, form in self.arrays:
+            part = array if chosen is None else array[chosen]
+            if form:
+                part = form.expanded(part, port.shape, dtype)
+            elif part.ndim > 2:
+                part = part.reshape(len(part), -1)
+            batch[port.key] = part if part.dtype == dtype else converted(part, dtype)
+        return batch
+
+    def chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
+        for first in range(0, self.count, size):
+            part = slice(first, first + size)
+            yield part, self.take(part)
+
+    def require_finite(self) -> None:
+        if any(x.dtype.kind not in "biu" for _, x, _ in self.arrays):
+            for part, chunk in self.chunks(1 + CHECKED_AT_ONCE // self.sample_elements):
+                require_finite(chunk, self.labels, part.start)
+
+    @property
+    def sample_elements(self) -> int:
+        return sum(x.size for x in self.take(slice(1)).values())
+
+    def make_resident(self) -> None:
+        """Keep the arrays on the device, if it has room, for samples to be taken many times."""
+        for index, (port, x, form) in enumerate(self.arrays):
+            # A GPU has no swapped bytes and no add-on types.
+            if x.dtype.isnative and x.dtype.kind in "biuf":
+                self.arrays[index] = port, self.workspace.resident(x), form
+
+    def gathered(
+        self,
+        query: Callable[[Batch, Any], Mapping[str, Array]],
+        steps: int | None,
+        wanted: Sequence[Port],
+        size: int,
+    ) -> Any:
+        """The results that `query` gives for every sample, `size` samples at a time: for one port
+        an array, and for several a dict by node.
+
+        `query` must refuse values that are not finite, which a program finds for next to nothing.
+        """
+        whole: dict[str, Array] = {}
+        count, returned = self.count, self.returned
+        for first in range(0, count, size):
+            part = None if count <= size else slice(first, first + size)
+            chunk = self.take(part)
+            try:
+                results = query(chunk, steps)
+            except ValueError:
+                require_finite(chunk, self.labels, first)  # to name the row within the whole
+                raise
+            for key, _, node, shape, _ in wanted:
+                values = shaped(returned(results[key]), shape)
+                if part is None:
+                    whole[node] = values[0] if self.is_single else values
+                    continue
+                if not first:
+                    whole[node] = np.empty_like(values, shape=(count, *shape), order="C")
+                whole[node][part] = values
+        return whole[node] if len(whole) == 1 else whole
+
+    @property
+    def returned(self) -> Callable[[Array], Array]:
+        """Gives a runner's result as the user gets it: CuPy's, where the first array was."""
+        return self.workspace.returning(self.arrays[0][1] if self.arrays else None)
+
+
+def by_node(what: str, values: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    """X or Y for each of these nodes. With several nodes it must be a dict."""
+    if type(values) is Frames and isinstance(values.values, Mapping):
+        values = {name: Frames(x) for name, x in values.values.items()}
+    if not isinstance(values, Mapping):
+        if len(names) != 1:
+            raise ValueError(f"{what} must be a dict with an array for each of {list(names)}.")
+        return {names[0]: values}
+    if set(values) != set(names):
+        raise ValueError(f"{what} must have the keys {list(names)}, not {list(values)}.")
+    return {name: values[name] for name in names}
+
+
+def sample_count(batch: Batch) -> int:
+    return next(iter(batch.values())).shape[-2]  # type: ignore[no-any-return]
+
+
+def shaped(flat: Array, shape: Shape) -> Array:
+    """A program's flat samples, in their node's shape."""
+    return flat if len(shape) == 1 else flat.reshape(-1, *shape)
+
+
+def samples_in(batch: Batch, chosen: slice) -> Batch:
+    return {name: x[..., chosen, :] for name, x in batch.items()}
+
+
+def require_finite(batch: Batch, labels: Mapping[str, str], first_row: int = 0) -> None:
+    for name, array in batch.items():
+        finite = np.isfinite(array)
+        if not finite.all():
+            row = first_row + int(finite.reshape(-1, *array.shape[-2:]).all(axis=(0, 2)).argmin())
+            raise ValueError(
+                f"{labels.get(name, name)} has a NaN, an infinity or a value too large for "
+                f"{array.dtype} in row {row}."
+            )

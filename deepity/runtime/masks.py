@@ -1,0 +1,63 @@
+"""A mask in any usual form, as one row for each sample."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.compiler.trace.tensor import Shape
+from deepity.runtime.samples import real_array
+
+
+def mask_samples(what: str, values: Any, count: int, shape: Shape) -> NDArray[np.bool_]:
+    """The mask may have a value for each element of each sample, one sample's elements that
+    serve for all (an image's need not have channels), one value for each sample, or just one."""
+    mask = real_array(what, values)
+    if not np.isin(mask, (0, 1)).all():
+        raise ValueError(f"{what} must be True or 1 where an element is held, else False or 0.")
+    width = math.prod(shape)
+    readings: list[NDArray[np.bool_]] = [
+        np.broadcast_to(sample, (count, *shape)).reshape(count, width) != 0
+        for lead, rest in ((1, mask.shape), (mask.shape[:1], mask.shape[1:]))
+        if lead in (1, (1,), (count,)) and (dims := _sample_dims(rest, shape)) is not None
+        for sample in [mask.reshape(-1, *dims)]
+    ]
+    if not readings:
+        raise ValueError(
+            f"{what} has shape {mask.shape}. It must be {(count, *shape)} for every element, "
+            f"{shape} for one mask on all samples, or ({count},) for whole samples."
+        )
+    if not np.array_equal(readings[0], readings[-1]):
+        raise ValueError(
+            f"{what} of shape {mask.shape} could run over the samples or over the elements. Give "
+            f"it shape {(1, *shape)} for one mask on all samples, or "
+            f"{(count, *[1] * len(shape))} for whole samples."
+        )
+    return readings[0]
+
+
+def require_whole_distributions(name: str, held: NDArray[np.bool_], shape: Shape) -> None:
+    """Cross-entropy would ignore a class held at 0, and the others would no longer sum to 1."""
+    by_class = held.reshape(len(held), shape[0], -1)
+    if (by_class != by_class[:, :1]).any():
+        raise ValueError(
+            f"mask[{name!r}] holds some of a sample's classes and not others, but cross-entropy "
+            "scores them together. Hold all of them or none, or use energy='bernoulli'."
+        )
+
+
+def _sample_dims(found: Shape, shape: Shape) -> Shape | None:
+    """How one sample's mask lines up with the sample, if it does."""
+    if len(shape) == 1:
+        is_flat_or_square = len(found) < 2 or found[-1] == found[-2]
+        fits = math.prod(found) == 1 or (math.prod(found) == shape[0] and is_flat_or_square)
+        return (math.prod(found),) if fits else None
+    if found == (math.prod(shape),) and shape[0] == 1:
+        return shape
+    dims = (1,) * (len(shape) - len(found)) + found
+    is_aligned = len(found) >= len(shape) - 1 or math.prod(found) == 1
+    fits = len(dims) == len(shape) and all(a in (1, b) for a, b in zip(dims, shape, strict=True))
+    return dims if is_aligned and fits else None

@@ -1,0 +1,181 @@
+"""The settling rate: chosen by the user, or kept just under what the curvature allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from deepity.backends.base import Array
+from deepity.errors import DivergenceError
+from deepity.rules.pc.model import PCModel, Query
+from deepity.rules.pc.programs import sharpest_curvature
+from deepity.runtime.executor import Executor, Recipe
+from deepity.runtime.inputs import Batch, require_finite, sample_count
+from deepity.runtime.ranks import TrainingStep
+
+DEFAULT_TOL = 1e-4
+HIGHEST_RATE, LOWEST_RATE = 0.1, 1e-15
+# Automatic rates lie on a ladder, so that rounding seldom gives two devices different ones.
+RUNG = 2**0.25
+POWER_ITERATIONS = 12
+# Training measures the curvature at gaps that grow by the first number, up to the second.
+GAP_GROWTH, LONGEST_GAP = 4, 128
+# Settling is stable while rate x curvature is under 2. Queries leave the rate alone up to here.
+STABLE_PRODUCT = 1.5
+# Training keeps that product at 1, but error-based PC at this. Where its errors settle far, weights
+# lower the energy by amplifying them rather than by predicting, and the curvature runs away.
+ERROR_BASED_PRODUCT = 0.05
+POLE_HINT = (
+    "Or a layer's gradient is not finite, as that of sqrt, log or a division is at 0, even in the "
+    "branch that `where` drops: keep the argument away from 0. "
+)
+
+
+@dataclass(slots=True)
+class Call:
+    """A program that settles, and what to run it on. `labels` names the batch's arrays."""
+
+    model: PCModel
+    recipe: Recipe
+    query: Query
+    batch: Batch
+    steps: int
+    labels: Callable[[], Mapping[str, str]]
+    tol: float | None = None
+    step: TrainingStep | None = None
+
+
+class RateState(NamedTuple):
+    """Checkpoints hold these fields by name."""
+
+    automatic_rate: float = HIGHEST_RATE
+    batches_to_measurement: int = 0
+    batches_between_measurements: int = 0
+
+
+class RateController:
+    """Runs a PCN's programs, at a rate at which they are stable."""
+
+    def __init__(self, executor: Executor, state: RateState) -> None:
+        self.executor, self.state = executor, state
+
+    def rate(self, model: PCModel) -> float:
+        chosen = model.options.inference_rate
+        return self.state.automatic_rate if chosen is None else chosen
+
+    def attempt(self, call: Call) -> dict[str, Array]:
+        """Queue a program that learns. Only now and then does this wait for the device."""
+        return self._run(call, self._training_rate(call))
+
+    def train(self, call: Call) -> dict[str, Array]:
+        """Run a program that learns, lowering the automatic rate until its "energy" is not NaN."""
+        with self.executor.lock:
+            before = self.state
+            try:
+                rate = self._training_rate(call)
+                while math.isnan((results := self._run(call, rate))["energy"]):
+                    rate = self._lowered(call, rate)
+                    self.state = self.state._replace(automatic_rate=rate)
+            except (ValueError, DivergenceError):
+                self.state = before
+                raise
+            return results
+
+    def query(self, call: Call) -> dict[str, Array]:
+        """Run a program that counts its "invalid" samples, at a rate at which there are none.
+
+        Other clamps meet other curvatures, so an automatic rate may be lowered for this call.
+        """
+        rate = call.model.options.inference_rate
+        if rate is None:
+            rate = self.state.automatic_rate
+            if call.steps and rate * (sharpest := self._curvature(call, rate)[0]) > STABLE_PRODUCT:
+                rate = _rate_for(sharpest, rate)
+        while float((results := self._run(call, rate))["invalid"]):
+            rate = self._lowered(call, rate)
+        return results
+
+    def with_fixed_noise(self, model: PCModel, batch: Batch) -> Batch:
+        """The batch, for a call whose answer must not vary or use up the network's stream."""
+        if not model.draws_noise:
+            return batch
+        return {**batch, "keys": np.zeros((sample_count(batch), 2), self.executor.workspace.dtype)}
+
+    def _run(self, call: Call, rate: float) -> dict[str, Array]:
+        """Any noise is drawn from the network's own stream, unless the batch has its "keys"."""
+        model, arguments, tol = call.model, call.batch.copy(), call.tol
+        count = arguments["batch"] = sample_count(arguments)
+        arguments["steps"], arguments["inference_rate"] = call.steps, rate
+        arguments["feedback_rate"] = model.options.feedback_rate
+        arguments["tol"], arguments["tol_is_default"] = (
+            (DEFAULT_TOL, 1.0) if tol is None else (tol, 0.0)
+        )
+        if model.draws_noise and "keys" not in arguments:
+            arguments["keys"] = self.executor.noise_keys(model, count, call.step)
+        return self.executor.run(model, call.recipe, arguments, call.step)
+
+    def _training_rate(self, call: Call) -> float:
+        options = call.model.options
+        if options.inference_rate is not None:
+            return options.inference_rate
+        rate, countdown, gap = self.state
+        if countdown <= 0:
+            if options.rule == "pc":
+                sharpest, _ = self._curvature(call, rate)
+                sharpest /= ERROR_BASED_PRODUCT if options.use_epc else 1
+                # It climbs by one rung at most, since one easy batch proves little.
+                rate = _rate_for(sharpest, rate * RUNG)
+            countdown = gap = min(gap + GAP_GROWTH, LONGEST_GAP)
+        self.state = RateState(rate, countdown - 1, gap)
+        return rate
+
+    def _lowered(self, call: Call, rate: float) -> float:
+        """After a refused batch: the automatic rate to try next, or the error that says why not."""
+        require_finite(call.batch, call.labels())
+        options = call.model.options
+        sharpest, node = self._curvature(call, rate, located=True) if call.steps else (0.0, None)
+        lower = _rate_for(sharpest, rate / 2)
+        end = (POLE_HINT if call.model.has_poles else "") + "The weights are unchanged."
+        if node is None or lower < LOWEST_RATE:
+            raise DivergenceError(
+                "The energy is out of range at any inference_rate: the weights or the data are "
+                f"too large. Scale the data, or lower learning_rate. {end}"
+            )
+        if options.inference_rate is not None:
+            also = ", or a lower learning_rate" if options.use_ipc else ""
+            raise DivergenceError(
+                f"Node {node!r} blew up while settling at inference_rate={rate:g}. Try "
+                f"{lower:.2g}, or None for the automatic rate{also}. {end}"
+            )
+        return lower
+
+    def _curvature(
+        self, call: Call, rate: float, located: bool = False
+    ) -> tuple[float, str | None]:
+        """The sharpest curvature where this query starts; and if asked, its main node."""
+        query = Query(*call.query[:3], sweep=call.query.sweep)
+        if not call.model.has_free_states(query):
+            return 0.0, None
+        recipe = sharpest_curvature, query, located
+        batch = self.with_fixed_noise(call.model, call.batch)
+        probe = Call(
+            call.model, recipe, query, batch, POWER_ITERATIONS, call.labels, None, call.step
+        )
+        results = self._run(probe, rate)
+        sharpest = float(results.pop("curvature"))
+        shares = {name.removeprefix("share/"): float(x) for name, x in results.items()}
+        return sharpest, max(shares, key=shares.__getitem__, default=None)
+
+
+def _rate_for(curvature: float, most: float) -> float:
+    """The highest rung that is at most 1 / `curvature`, and at most `most`.
+
+    A curvature that overflowed says nothing, and the energy will show whether the rate holds.
+    """
+    limit = min(most, 1 / curvature if 0 < curvature < math.inf else most, HIGHEST_RATE)
+    rungs = math.ceil(math.log(HIGHEST_RATE / limit, RUNG) - 1e-9) if limit else math.inf
+    return float(HIGHEST_RATE / RUNG**rungs)

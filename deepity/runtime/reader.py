@@ -1,0 +1,136 @@
+"""The one way from a user's arrays to a network's programs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from deepity.errors import one_of, whole_number
+from deepity.graphs.wiring import Wiring
+from deepity.memory import memory_limit, require_memory
+from deepity.runtime.columns import column_names, with_columns
+from deepity.runtime.executor import Executor
+from deepity.runtime.inputs import Batch, Data, by_node
+from deepity.runtime.masks import mask_samples, require_whole_distributions
+from deepity.runtime.samples import Port
+
+QUERY_ELEMENTS = 2**22  # of states, in one chunk of a long query
+
+
+class Reader:
+    """It remembers the `columns` of the first table that each node learned from."""
+
+    def __init__(self, wiring: Wiring, executor: Executor) -> None:
+        self.wiring, self.executor = wiring, executor
+        self.columns: dict[str, tuple[str, ...]] = {}
+        self.port = cache(partial(_port, wiring))
+        self._ends = {what: _ends(wiring, what) for what in "XY"}
+        self.inputs, self.outputs = (
+            [self.port("state", name) for name in names]
+            for names in (wiring.inputs, wiring.outputs)
+        )
+        self._elements = sum(math.prod(wiring.nodes[name].shape) for name in wiring.states)
+        every = sum(math.prod(node.shape) for node in wiring.nodes.values())
+        self.chunk_size = min(4096, max(32, QUERY_ELEMENTS // every))
+        self.labels = {
+            key: port.what
+            for port in (*self._ends["X"], *self._ends["Y"])
+            for key in (port.key, f"frames/{port.node}")
+        }
+
+    def data(self, X: Any, Y: Any = None, to_learn: bool = False, whose: str = "") -> Data:
+        """X and Y, checked but not yet converted. `whose` goes before their names in errors."""
+        data = self.empty(to_learn)
+        for port, values in self.ports("X", X, whose):
+            data.add(port, values)
+        for port, values in self.ports("Y", Y, whose) if Y is not None else ():
+            data.add(port, values)
+        return data
+
+    def empty(self, to_learn: bool = False) -> Data:
+        return Data(self.executor.workspace, self._learning_order if to_learn else self._ordered)
+
+    def ports(self, what: str, values: Any, whose: str = "") -> Iterable[tuple[Port, Any]]:
+        """Where each array of an "X" or a "Y" goes."""
+        ports = _ends(self.wiring, what, whose) if whose else self._ends[what]
+        if len(ports) == 1 and hasattr(values, "shape"):
+            return ((ports[0], values),)
+        arrays = by_node(whose + what, values, [port.node for port in ports])
+        return zip(ports, arrays.values(), strict=True)
+
+    def by_role(
+        self, roles: Mapping[str, Any], count: int | None, to_learn: bool = False
+    ) -> tuple[Data, Batch]:
+        """The values that a query gives nodes in each role, such as "clamp", as `count` samples."""
+        data, classes = self.empty(to_learn), []
+        for role, values in roles.items():
+            for name, x in _dict(role, values).items():
+                port = self.port(role, name)
+                classes.append((port, x)) if port.classes else data.add(port, x)
+        for port, x in classes:
+            data.add(port, x)
+        if not data.count and count is None:
+            raise ValueError("With no clamp and no start, batch= must give the number of rows.")
+        count = data.count if count is None else whole_number("batch", count)
+        if data.count not in (0, 1, count):
+            raise ValueError(f"batch={count}, but the arrays have {data.count} rows.")
+        self.require_room(count)
+        batch = data.take() if data.count else {"keys": np.zeros((count, 2))}
+        if 0 < data.count < count:
+            batch = {name: np.repeat(x, count, axis=0) for name, x in batch.items()}
+        return data, batch
+
+    def masked(self, batch: Batch, masks: Any, categorical: Iterable[str]) -> Batch:
+        """The batch with each mask, and with zeros where its clamp is not to be read."""
+        clamped = [key.removeprefix("clamp/") for key in batch if key.startswith("clamp/")]
+        batch, categorical = dict(batch), set(categorical)
+        for name, values in _dict("mask", masks).items():
+            clamp = batch[f"clamp/{one_of('clamped node', name, clamped)}"]
+            port = self.port("mask", name)
+            held = mask_samples(port.what, self._ordered(port, values), len(clamp), port.shape)
+            if name in categorical:
+                require_whole_distributions(name, held, port.shape)
+            batch[port.key] = held = np.asarray(held, clamp.dtype, like=clamp)
+            batch[f"clamp/{name}"] = np.where(held, clamp, 0)
+        return batch
+
+    def require_room(self, count: int, recorded_steps: int = 0) -> None:
+        # States and errors, each on the device and in the result.
+        size = 4 * (recorded_steps + 1) * count * self._elements
+        if (size := size * self.executor.workspace.dtype.itemsize) > memory_limit():
+            recording = f" and recording {recorded_steps:,} steps" if recorded_steps else ""
+            require_memory(f"Settling {count:,} rows{recording}", size, "Ask for fewer.")
+
+    def _ordered(self, port: Port, values: Any) -> Any:
+        known = self.columns.get(port.node)
+        return values if known is None else with_columns(port.what, values, known)
+
+    def _learning_order(self, port: Port, values: Any) -> Any:
+        is_open = not (self.executor.is_trained and port.node in self.columns)
+        if is_open and len(names := column_names(values)) == port.shape[0]:
+            self.columns = {**self.columns, port.node: names}
+        return self._ordered(port, values)
+
+
+def _port(wiring: Wiring, role: str, node: str) -> Port:
+    shape = wiring.nodes[one_of("state", node, wiring.states)].shape
+    return Port(f"{role}/{node}", f"{role}[{node!r}]", node, shape, node in wiring.outputs)
+
+
+def _ends(wiring: Wiring, what: str, whose: str = "") -> list[Port]:
+    names = wiring.inputs if what == "X" else wiring.outputs
+    labels = [what] if len(names) == 1 else [f"{what}[{name!r}]" for name in names]
+    return [
+        Port(f"clamp/{name}", whose + label, name, wiring.nodes[name].shape, what == "Y")
+        for name, label in zip(names, labels, strict=True)
+    ]
+
+
+def _dict(role: str, values: Any) -> Mapping[str, Any]:
+    if type(values) is not dict and not isinstance(values, Mapping):
+        raise TypeError(f"{role} must be a dict from node names to arrays.")
+    return values

@@ -1,0 +1,195 @@
+"""One of the user's arrays, read as samples of a node. Nothing is converted until it is taken."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from deepity.backends.base import Array, Workspace
+from deepity.compiler.trace.tensor import Shape
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Marks an array as (steps, batch, ...): one frame for each timestep."""
+
+    values: Any
+
+
+class Port(NamedTuple):
+    """Where an array goes: the argument `key`. `what` is the user's name for it, such as "X"."""
+
+    key: str
+    what: str
+    node: str
+    shape: Shape
+    classes: bool = False  # whether class indices may stand for one-hot rows
+
+
+class Form(NamedTuple):
+    """How an array is to be read, where it is not simply samples of its node."""
+
+    are_classes: bool = False
+    has_frames: bool = False  # its steps follow its samples
+    is_single: bool = False  # it came with no batch axis
+
+    def expanded(self, part: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Some samples as a runner takes them: (batch, n), or (steps, batch, n)."""
+        leading = part.shape[: 1 + self.has_frames]
+        if self.are_classes:
+            part = part.reshape(*leading, 1) == np.arange(*shape, like=part)
+        part = converted(part.reshape(*leading, -1), dtype)
+        return part.swapaxes(0, 1) if self.has_frames else part
+
+
+def converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A value that is too large becomes infinite, and is refused with the others."""
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def samples_first(port: Port, array: Array, has_frames: bool, count: int) -> tuple[Array, Form]:
+    """An array whose shape is not (samples, *its node's), with its samples on the first axis.
+
+    `count` is the number of samples in the call's other arrays, or 0 if there are none.
+    """
+    _, what, _, shape, classes = port
+    lead, found = 1 + has_frames, array.shape
+    if len(found) >= lead and _fits(found[lead:], shape):
+        classes = is_single = False
+    elif classes and _are_classes(what, array, shape, lead, count):
+        is_single = len(found) < lead
+    elif len(found) >= lead - 1 and _is_one_sample(found[lead - 1 :], shape):
+        classes, is_single = False, True
+    else:
+        _refuse_shape(what, found, shape, lead)
+
+    if is_single:
+        array = array[None]
+    elif has_frames:
+        array = array.swapaxes(0, 1)
+    if classes:
+        _check_classes(what, array, *shape)
+    return array, Form(classes, has_frames, is_single)
+
+
+def device_array(what: str, values: Any, workspace: Workspace) -> Array:
+    """As `real_array`, but one that is on the workspace's GPU stays there."""
+    on_device = workspace.on_device(values)
+    return real_array(what, values) if on_device is None else _checked(what, on_device)
+
+
+def real_array(what: str, values: Any) -> Array:
+    """Any library's array, or nested lists, as a NumPy array. It is a view where it can be."""
+    if values is None:
+        raise TypeError(f"{what} is None, but must be an array.")
+    if type(values) is not np.ndarray:
+        table, values = values, _unwrapped(what, values)
+        if values.dtype == object and hasattr(table, "columns"):
+            for name, column in zip(table.columns, values.T, strict=True):
+                real_array(f"Column {name!r} of {what}", column)
+    if values.dtype == object and not any(isinstance(x, str | bytes) for x in values.flat):
+        try:
+            return values.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{what} must be a dense array of real numbers, with none missing: {error}"
+            ) from error
+    return _checked(what, values)
+
+
+def _checked(what: str, values: Array) -> Array:
+    if not np.can_cast(values.dtype, np.float64, "same_kind"):
+        is_text = values.dtype.kind in "OSUT"
+        held = "text" if is_text else values.dtype
+        repair = " Encode it first, as np.unique(x, return_inverse=True) does." * is_text
+        raise TypeError(f"{what} must hold real numbers, not {held}.{repair}")
+    return values
+
+
+def _unwrapped(what: str, values: Any) -> Array:
+    from array_api_compat import is_cupy_array, is_torch_array
+
+    first = values[0] if isinstance(values, list | tuple) and values else None
+    if is_torch_array(first) or is_cupy_array(first) or np.ma.isMaskedArray(first):
+        values = [_unwrapped(what, x) for x in values]
+    elif is_torch_array(values):
+        values = values.detach().cpu()
+        is_narrow = values.is_floating_point() and values.itemsize < 4  # NumPy lacks bfloat16
+        values = values.float() if is_narrow else values
+    elif is_cupy_array(values):
+        values = values.get()
+    elif np.ma.is_masked(values):
+        values = values.astype(np.float64).filled(np.nan)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"The rows of {what} must all have one shape: {error}") from error
+
+
+def _fits(found: Shape, shape: Shape) -> bool:
+    """Whether samples of shape `found` have just one reading as samples of `shape`."""
+    if math.prod(found) != math.prod(shape):
+        return False
+    is_flat_grey_image = len(found) == 1 and shape[0] == 1
+    return len(shape) == 1 or is_flat_grey_image or _long_axes(found) == _long_axes(shape)
+
+
+def _is_one_sample(found: Shape, shape: Shape) -> bool:
+    # Only a square is taken for an image: four rows of 2 are a mistake, not one sample of 8.
+    is_square_or_flat = len(found) < 2 or found[-1] == found[-2]
+    return _fits(found, shape) and (len(shape) > 1 or is_square_or_flat)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [size for size in shape if size > 1]
+
+
+def _are_classes(what: str, array: Array, shape: Shape, lead: int, count: int) -> bool:
+    width = shape[0]
+    if (
+        len(shape) > 1
+        or width == 1
+        or array.ndim < lead - 1
+        or array.shape[lead:] not in ((), (1,))
+    ):
+        return False
+    if array.shape[lead - 1 :] != shape:
+        return True
+    # As many numbers as there are classes may be a class for each sample, or one sample's values.
+    if count:
+        return count > 1
+    if array.dtype.kind not in "biu" or array.min() < 0 or array.max() >= width:
+        return False
+    if array.max() <= 1 and width > 2:
+        raise ValueError(
+            f"{what} could be one sample or the classes of {width}. Give it shape (1, {width}) "
+            f"for the first, or ({width}, 1) for the second."
+        )
+    return True
+
+
+def _check_classes(what: str, indices: Array, classes: int) -> None:
+    with np.errstate(invalid="ignore"):
+        valid = (indices >= 0) & (indices < classes) & (indices % 1 == 0)
+    if not valid.all():
+        place = np.unravel_index(int(valid.argmin()), valid.shape)
+        raise ValueError(
+            f"{what} has class {indices[place]} in row {place[0]}; classes run from 0 to "
+            f"{classes - 1}. Targets that are not classes must have shape (rows, {classes})."
+        )
+
+
+def _refuse_shape(what: str, found: Shape, shape: Shape, lead: int) -> NoReturn:
+    expected = ", ".join(map(str, (*("steps", "rows")[-lead:], *shape)))
+    repair = ""
+    if len(shape) == 3 and found[-3:] == (*shape[1:], shape[0]):
+        repair = " It has its channels last: put them first with np.moveaxis(images, -1, -3)."
+    elif len(shape) > 1 and found[-1:] == (math.prod(shape),):
+        repair = " Flat rows do not say where their channels are: reshape them."
+    elif len(found) == 2 and found[:1] == shape:
+        repair = " If its columns are the samples, transpose it."
+    raise ValueError(f"{what} must have shape ({expected}), not {found}.{repair}")

@@ -1,0 +1,73 @@
+"""The work that a call does, counted in kernels."""
+
+import numpy as np
+import pytest
+
+import deepity as dp
+from deepity.compiler.pipeline import planned
+
+X = np.random.default_rng(0).normal(size=(21, 19))
+
+
+class Spy(dp.ArrayBackend):
+    """Keeps the plan of the last program that it was given."""
+
+    def __init__(self):
+        super().__init__(np)
+
+    def workspace(self, dtype):
+        workspace = super().workspace(dtype)
+        runner = workspace.runner
+        workspace.runner = lambda program: (
+            setattr(self, "plan", planned(program)) or runner(program)
+        )
+        return workspace
+
+
+def anchors(kernels):
+    return [kernel.op.name for kernel in kernels if kernel.anchor]
+
+
+def training_blocks(schedule, hidden):
+    """The kernels before settling, at each of its steps, and after it."""
+    layers = [dp.Linear(19, 19), *[dp.TanH(), dp.Linear(19, 19)] * hidden]
+    net = dp.PCN(*layers, schedule=schedule, device=Spy()).configure(inference_rate=0.1)
+    net.train_step(X, X, hidden)
+    return [block.kernels for block in net.device.plan.blocks]
+
+
+def test_a_step_is_two_fused_products_for_each_hidden_layer(schedule):
+    _, kernels, _ = training_blocks(schedule, hidden=6)
+    assert anchors(kernels) == ["product"] * 12
+    assert len(kernels) == {"tree": 12, "chain": 17}[schedule]
+
+
+def test_kernels_wait_for_the_errors_to_arrive():
+    _, kernels, _ = training_blocks("tree", hidden=6)
+    assert sorted(x.first_step for x in kernels) == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+def test_the_last_steps_activations_and_predictions_are_used_again(schedule):
+    *_, kernels = training_blocks(schedule, hidden=6)
+    assert not any(node.op is dp.ops.tanh for kernel in kernels for node in kernel.nodes)
+    assert anchors(kernels).count("product") == {"tree": 7, "chain": 2}[schedule]
+
+
+def test_kernels_stop_once_their_values_cannot_reach_the_output():
+    layers = [x for name in "abc" for x in (dp.Linear(19, 19), dp.TanH(), dp.Splitter(name))]
+    net = dp.FeedbackTree(dp.Merger("b"), *layers, dp.Linear(19, 19), device=Spy())
+    net.run(X, 6)
+    kernels = net.device.plan.blocks[1].kernels
+    assert [kernel.spare_steps for kernel in kernels if kernel.anchor] == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"feedback": "random"}, {"rule": "backprop"}, {"optimizer": dp.SGD(0.9)}]
+)
+def test_a_dense_layer_on_an_image_reorders_nothing(options):
+    layers = dp.Convolution(3, 2, 2), dp.TanH(), dp.Flatten(), dp.Linear(36, 5)
+    net = dp.PCN(*layers, input_shape=(2, 4, 5), device=Spy())
+    net.configure(inference_rate=0.1, **options).train_step(np.ones((2, 2, 4, 5)), [0, 1])
+    kernels = net.device.plan.kernels
+    assert anchors(kernels).count("take") == 1  # the input's
+    assert set(anchors(x for x in kernels if x.type.positions == 36)) == {"outer"}

@@ -4,120 +4,37 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from deepity import ops
-from deepity.analysis.diagnosis import Diagnosis
-from deepity.analysis.response import Response
-from deepity.backends.interpreter import ArrayBackend
-from deepity.checkpoints import CheckpointError
-from deepity.errors import DivergenceError
-from deepity.graphs import Graph, Merger, Splitter
-from deepity.layers import (
-    AvgPool,
-    Convolution,
-    ConvolutionTranspose,
-    Flatten,
-    Function,
-    GeLU,
-    GlobalMaxPool,
-    HardTanH,
-    Layer,
-    LeakyReLU,
-    Linear,
-    LocalResponseNorm,
-    MaxPool,
-    Parameter,
-    ReLU,
-    Reshape,
-    Sigmoid,
-    TanH,
-)
-from deepity.networks.feedback import FeedbackChain, FeedbackNet, FeedbackTree
-from deepity.networks.network import load
-from deepity.networks.pcn import PCN
-from deepity.networks.presets import (
-    DKPPCN,
-    ConvolutionalPCN,
-    FullPCN,
-    GaussSeidelPCN,
-    SequentialPCN,
-    SimpleConvolutionalPCN,
-    SimplePCN,
-)
-from deepity.optimizers import SGD, Adam, AdamW, Optimizer
-from deepity.rules import (
-    Bernoulli,
-    CrossEntropy,
-    Energy,
-    Gaussian,
-    Sparse,
-)
-from deepity.runtime.ranks import mpi_rank
-from deepity.runtime.settled import Settled
-from deepity.training import CosineDecay, LinearDecay, Source, StepDecay
+from deepity import ops as ops
+from deepity.analysis.diagnosis import Diagnosis as Diagnosis
+from deepity.analysis.response import Response as Response
+from deepity.backends.interpreter import ArrayBackend as ArrayBackend
+from deepity.checkpoints.files import CheckpointError as CheckpointError
+from deepity.errors import DivergenceError as DivergenceError
+from deepity.graphs import *
+from deepity.layers import *
+from deepity.networks.feedback import FeedbackChain as FeedbackChain
+from deepity.networks.feedback import FeedbackNet as FeedbackNet
+from deepity.networks.feedback import FeedbackTree as FeedbackTree
+from deepity.networks.network import load as load
+from deepity.networks.pcn import PCN as PCN
+from deepity.networks.presets import *
+from deepity.optimizers import *
+from deepity.rules import *
+from deepity.runtime.ranks import mpi_rank as mpi_rank
+from deepity.runtime.settled import Settled as Settled
+from deepity.training import *
 
 if TYPE_CHECKING:
     from deepity import datasets as datasets
     from deepity import models as models
     from deepity import plot as plot
+else:
+    _OURS = (
+        x for x, value in list(globals().items()) if "deepity" in getattr(value, "__module__", "")
+    )
+    __all__ = ["ops", *_OURS]
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "DKPPCN",
-    "PCN",
-    "SGD",
-    "Adam",
-    "AdamW",
-    "ArrayBackend",
-    "AvgPool",
-    "Bernoulli",
-    "CheckpointError",
-    "Convolution",
-    "ConvolutionTranspose",
-    "ConvolutionalPCN",
-    "CosineDecay",
-    "CrossEntropy",
-    "Diagnosis",
-    "DivergenceError",
-    "Energy",
-    "FeedbackChain",
-    "FeedbackNet",
-    "FeedbackTree",
-    "Flatten",
-    "FullPCN",
-    "Function",
-    "GaussSeidelPCN",
-    "Gaussian",
-    "GeLU",
-    "GlobalMaxPool",
-    "Graph",
-    "HardTanH",
-    "Layer",
-    "LeakyReLU",
-    "Linear",
-    "LinearDecay",
-    "LocalResponseNorm",
-    "MaxPool",
-    "Merger",
-    "Optimizer",
-    "Parameter",
-    "ReLU",
-    "Reshape",
-    "Response",
-    "SequentialPCN",
-    "Settled",
-    "Sigmoid",
-    "SimpleConvolutionalPCN",
-    "SimplePCN",
-    "Source",
-    "Sparse",
-    "Splitter",
-    "StepDecay",
-    "TanH",
-    "load",
-    "mpi_rank",
-    "ops",
-]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -7,32 +7,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from deepity import layers, optimizers, rules
+from deepity import graphs, layers, optimizers, rules
 from deepity.checkpoints.files import Arrays, CheckpointError, checksum
 from deepity.compiler.trace.ops import PUBLIC as OPS
-from deepity.graphs import Merger, Splitter
 from deepity.layers.base import Layer
-from deepity.optimizers import Optimizer
+from deepity.optimizers.methods import Optimizer
 from deepity.rules.energies import Energy
 
 C = TypeVar("C", bound=type)
 
 # These classes' names, and the fields of the parts, are the format: add to them, and change none.
-PARTS: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        *(layers.Linear, layers.Function, Splitter, Merger),
-        *(layers.GeLU, layers.HardTanH, layers.LeakyReLU, layers.ReLU, layers.Sigmoid, layers.TanH),
-        *(layers.Convolution, layers.ConvolutionTranspose, layers.LocalResponseNorm),
-        *(layers.AvgPool, layers.GlobalMaxPool, layers.MaxPool, layers.Flatten, layers.Reshape),
-        *(rules.Bernoulli, rules.CrossEntropy, rules.Gaussian, rules.Sparse),
-        *(optimizers.SGD, optimizers.Adam, optimizers.AdamW),
-    )
+PARTS: dict[str, Any] = {
+    name: kind
+    for package in (layers, graphs, rules, optimizers)
+    for name in package.__all__
+    if is_dataclass(kind := getattr(package, name)) and kind is not layers.Parameter
 }
 NETWORKS: dict[str, type] = {}
 

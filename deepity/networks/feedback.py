@@ -10,17 +10,15 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.backends.base import Array, Backend
+from deepity.backends.base import Array
 from deepity.checkpoints.values import built_in
 from deepity.errors import aliased_steps, one_of, whole_number
-from deepity.graphs.declarations import wiring_of
-from deepity.graphs.graph import Graph
 from deepity.graphs.sequences import INPUT, stream_shapes
 from deepity.graphs.splitters import Item
 from deepity.networks.network import Network
 from deepity.rules.delays import Slot
 from deepity.rules.recurrent import programs
-from deepity.rules.recurrent.model import FeedbackModel, check_feedback_network
+from deepity.rules.recurrent.model import FeedbackModel
 from deepity.runtime.inputs import Batch, Data, sample_count
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.samples import Port
@@ -48,22 +46,6 @@ class FeedbackNet(Network[FeedbackModel]):
     """
 
     _model_type = FeedbackModel
-
-    def __init__(
-        self,
-        *layers: Item | Graph | Sequence[Item],
-        schedule: str | None = None,
-        device: str | Backend = "cpu",
-        dtype: Any = "float32",
-        fuse: bool = True,
-        batch_size: int = 32,
-        input_shape: int | Sequence[int] | None = None,
-        inputs: str | Sequence[str] | None = None,
-        outputs: str | Sequence[str] | None = None,
-    ) -> None:
-        wiring = wiring_of(layers, input_shape, inputs, outputs, None, implicit_states=False)
-        check_feedback_network(wiring)
-        super().__init__(wiring, schedule, device, dtype, fuse, batch_size)
 
     def _resume(self, **remembered: Any) -> None:
         self._unroller = Unroller(self._executor, self._reader.labels, **remembered)

@@ -20,10 +20,13 @@ from deepity.checkpoints.files import FilePath, read, refusing
 from deepity.checkpoints.networks import save, snapshot_in
 from deepity.checkpoints.snapshots import Design, Progress, Snapshot
 from deepity.errors import whole_number
+from deepity.graphs.declarations import wiring_of
 from deepity.graphs.graph import Graph
 from deepity.graphs.lesions import edges_meant
 from deepity.graphs.schedules import Schedule
+from deepity.graphs.splitters import Item
 from deepity.graphs.wiring import Wiring
+from deepity.layers.base import Layer
 from deepity.rules.model import Model
 from deepity.runtime.devices import backend_for
 from deepity.runtime.executor import Executor
@@ -60,12 +63,23 @@ class Network(ABC, Generic[M]):
 
     def __init__(
         self,
-        wiring: Wiring,
-        schedule: str | None,
-        device: str | Backend,
-        dtype: Any,
-        fuse: bool,
-        batch_size: int,
+        *layers: Item | Graph | Sequence[Item] | Sequence[int],
+        schedule: str | None = None,
+        device: str | Backend = "cpu",
+        dtype: Any = "float32",
+        fuse: bool = True,
+        batch_size: int = 32,
+        input_shape: int | Sequence[int] | None = None,
+        inputs: str | Sequence[str] | None = None,
+        outputs: str | Sequence[str] | None = None,
+        activation: Layer | None = None,
+    ) -> None:
+        implicit_states = self._model_type.has_implicit_states
+        wiring = wiring_of(layers, input_shape, inputs, outputs, activation, implicit_states)
+        self._build(wiring, schedule, device, dtype, fuse, batch_size)
+
+    def _build(
+        self, wiring: Wiring, schedule: Any, device: Any, dtype: Any, fuse: bool, batch_size: int
     ) -> None:
         schedule = self._default_schedule if schedule is None else schedule
         options = self._model_type.options_type.named(self._default_options)
@@ -375,7 +389,6 @@ def load(
 def _assembled(snapshot: Snapshot, device: str | Backend) -> Any:
     net, design = snapshot.kind.__new__(snapshot.kind), snapshot.design
     wiring = Wiring(design.graph, design.inputs, design.outputs, design.layers)
-    settings = design.schedule, device, design.dtype, snapshot.fuse, design.batch_size
-    Network.__init__(net, wiring, *settings)
+    net._build(wiring, design.schedule, device, design.dtype, snapshot.fuse, design.batch_size)
     net._restore(snapshot.progress)
     return net

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deepity.analysis.diagnosis import Diagnosis, diagnosis, measurements
-from deepity.backends.base import Array, Backend
+from deepity.backends.base import Array
 from deepity.checkpoints.values import built_in
 from deepity.compiler.trace.batch import HASH_RANGE
 from deepity.errors import aliased_steps, real_number, refuse, whole_number
-from deepity.graphs.declarations import wiring_of
-from deepity.graphs.graph import Graph
-from deepity.graphs.splitters import Item
-from deepity.layers.base import Layer
 from deepity.networks.network import Network
 from deepity.rules.energies import CrossEntropy
 from deepity.rules.options import SETTLING_OPTIONS, PCOptions
@@ -44,22 +40,6 @@ class PCN(Network[PCModel]):
     """
 
     _model_type = PCModel
-
-    def __init__(
-        self,
-        *layers: Item | Graph | Sequence[Item] | Sequence[int],
-        schedule: str | None = None,
-        device: str | Backend = "cpu",
-        dtype: Any = "float32",
-        fuse: bool = True,
-        batch_size: int = 32,
-        input_shape: int | Sequence[int] | None = None,
-        inputs: str | Sequence[str] | None = None,
-        outputs: str | Sequence[str] | None = None,
-        activation: Layer | None = None,
-    ) -> None:
-        wiring = wiring_of(layers, input_shape, inputs, outputs, activation)
-        super().__init__(wiring, schedule, device, dtype, fuse, batch_size)
 
     # Options
 

@@ -1,6 +1,5 @@
 """Optimisers, written as traced array code."""
 
-from deepity.optimizers.methods import SGD, Adam, AdamW, Optimizer, as_optimizer
-from deepity.optimizers.step import optimizer_step
+from deepity.optimizers.methods import SGD, Adam, AdamW, Optimizer
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "as_optimizer", "optimizer_step"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

@@ -19,7 +19,8 @@ from deepity.graphs.lesions import pruned, silenced
 from deepity.graphs.schedules import Influence, Schedule
 from deepity.graphs.wiring import Wiring
 from deepity.layers.base import Parameter
-from deepity.optimizers import Optimizer, as_optimizer, optimizer_step
+from deepity.optimizers.methods import Optimizer, as_optimizer
+from deepity.optimizers.step import optimizer_step
 from deepity.rules.options import RATES, Options, copy_with, distribution
 from deepity.rules.terms import Term
 
@@ -36,6 +37,7 @@ class Model(ABC, Generic[OptionsT]):
     frozen: tuple[str, ...] = ()
 
     options_type: ClassVar[type[Options]] = Options
+    has_implicit_states: ClassVar[bool] = True  # after each weight, in a list with no Splitter
 
     @classmethod
     def of(cls, wiring: Wiring, schedule: str, options: Any, frozen: tuple[str, ...] = ()) -> Self:

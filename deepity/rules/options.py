@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from deepity.errors import one_of, real_number, refuse, suggestion, whole_number
 from deepity.layers.base import Initializer
-from deepity.optimizers import Optimizer, as_optimizer
+from deepity.optimizers.methods import Optimizer, as_optimizer
 
 T = TypeVar("T")
 
@@ -103,6 +103,12 @@ class PCOptions(Options):
             refuse(
                 self.chosen(*SETTLING_OPTIONS),
                 "cannot be used with rule='backprop', which settles nothing.",
+            )
+        if self.nudge < 0:
+            refuse(
+                self.chosen("init"),
+                "cannot be used with a negative nudge, which would climb the errors that such a "
+                "start leaves. Use a positive nudge, or init='forward'.",
             )
         if self.feedback != "direct":
             refuse(self.chosen("feedback_rate", "psi_optimizer"), "needs feedback='direct'.")

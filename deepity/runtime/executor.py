@@ -19,7 +19,7 @@ from deepity.compiler.trace.batch import HASH_RANGE
 from deepity.compiler.trace.tensor import from_matrix, to_matrix
 from deepity.errors import one_of, whole_number
 from deepity.memory import require_memory
-from deepity.optimizers import as_optimizer
+from deepity.optimizers.methods import as_optimizer
 from deepity.rules.model import Model
 from deepity.runtime.devices import backend_for
 from deepity.runtime.ranks import ALONE, TrainingStep

@@ -37,7 +37,7 @@ def assert_agree(backend, function, batched, shared=(), dtype="float64", steps=0
 
 @pytest.fixture
 def use(monkeypatch):
-    """Overrule the cost model: every kernel goes in a wave, or every run of them in a journey."""
+    """Overrule the cost model: every launch is grouped, or every one that can be is persistent."""
 
     def use(form, routine=None):
         monkeypatch.setattr(schedule, "LAUNCH_CYCLES", {"grouped": -1e9, "persistent": 1e9}[form])
@@ -129,7 +129,7 @@ def test_loops_and_frames(way, use, gpu, monkeypatch):
         assert_agree(gpu, recurrence, [(5, 19)], [(19, 19)], steps=steps)
 
 
-def test_a_loop_may_mix_journeys_with_sums_over_the_batch(use, gpu):
+def test_a_loop_may_mix_persistent_launches_with_sums_over_the_batch(use, gpu):
     def centring(x, w):
         loop = Scan(reverse=True)
         now = loop.carry({"x": x, "w": w})

@@ -1,6 +1,7 @@
 """The fused path against the interpreter."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import array_api_strict
 import numpy as np
@@ -20,16 +21,16 @@ TARGETS = {
 }
 
 
-def trained(seed, rows, scale=1.0, rate=0.02, **settings):
+def trained(seed, rows, **settings):
     graph = random_graph(seed)
     net = dp.PCN(graph, inputs="x", outputs="y", **settings)
     net.configure(
         seed=seed,
-        inference_rate=rate,
+        inference_rate=0.02,
         optimizer=dp.SGD(0.5),
-        learning_rate=1e-2 / max(scale, 1) ** 4,
+        learning_rate=1e-2,
     )
-    X, Y = (scale * x for x in random_batch(graph, rows, seed))
+    X, Y = random_batch(graph, rows, seed)
     gradients = net.gradients(X, Y, 5)
     energies = np.array([net.train_step(X, Y, steps) for steps in (3, 0, 6)])
     return {
@@ -53,7 +54,15 @@ def test_random_graphs(seed, schedule, device):
 
 @pytest.mark.parametrize("scale", [1e-30, 1e3])
 def test_extreme_values(scale, device):
-    assert_agree(2, 9, device, "float32", scale=scale, rate=1e-3 / max(scale, 1) ** 2)
+    """Without biases this network is homogeneous, so its gradients scale as the data's square."""
+    layers = [x for m, n in pairwise((7, 33, 17, 3)) for x in (dp.Linear(m, n, False), dp.ReLU())]
+    X, Y = np.split(np.random.default_rng(0).normal(size=(9, 10)), [7], axis=1)
+    fused, plain = (
+        dp.PCN(layers[:-1], **settings).configure(seed=0, inference_rate=0.1)
+        for settings in ({"device": device}, {"fuse": False, "dtype": "float64"})
+    )
+    expected = {key: scale * x for key, x in plain.gradients(X, Y, 5).items()}
+    assert_close(fused.gradients(X * scale**0.5, Y * scale**0.5, 5), expected, TOLERANCE["float32"])
 
 
 @pytest.mark.skipif(not HOST.is_x86 or HOST.vector_bytes < 32, reason="needs a processor with AVX2")

@@ -73,11 +73,17 @@ def test_everything_at_once(feedback, schedule, device):
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "backprop"])
 @pytest.mark.parametrize("other", [{"noise": 0.01}, {"init": "zeros"}, {"init": "random"}], ids=str)
 def test_noise_and_other_starts_train_with_every_variant(variant, other):
-    net = configured(variant, more=other | {"inference_rate": None}, fuse=False)
+    nudge = {"nudge": 0.3} if variant == "nudge" and "init" in other else {}
+    net = configured(variant, more=other | nudge | {"inference_rate": None}, fuse=False)
     before = net.state_dict()
     energies = [net.train_step(X, Y, 8) for _ in range(40)]
     assert all((w != before[key]).any() for key, w in net.state_dict().items())
     assert np.mean(energies[-5:]) < 0.9 * np.mean(energies[:5])
+
+
+def test_a_negative_nudge_needs_the_forward_start():
+    with pytest.raises(ValueError, match="init='zeros' cannot be used with a negative nudge"):
+        configured("nudge", more={"init": "zeros"})
 
 
 def test_switches_work_in_mid_training(device):

@@ -99,7 +99,7 @@ sin: Elementwise = _function("sin", lambda y, x: cos(x))
 cos: Elementwise = _function("cos", lambda y, x: -sin(x))
 tanh = _function("tanh", lambda y, x: 1 - y * y, keeps_zero=True)
 sigmoid = _function("sigmoid", lambda y, x: y * (1 - y))
-erf: Elementwise = _function("erf", lambda y, x: exp(-square(x)) * (2 / math.sqrt(math.pi)))
+erf: Elementwise = _function("erf", lambda y, x: multiply(2 / math.sqrt(math.pi), exp(-square(x))))
 
 # Both give NaN if either argument is, and share the gradient at a tie, as PyTorch's do.
 maximum = Elementwise("maximum", lambda g, y, a, b: _shared_at_ties(g, a > b, a < b), operands=2)

@@ -8,7 +8,8 @@ from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import argument, batch_mean, per_batch
 from deepity.compiler.trace.tensor import Tensor, Tensors
-from deepity.optimizers import Adam, as_optimizer, optimizer_step
+from deepity.optimizers.methods import Adam, as_optimizer
+from deepity.optimizers.step import optimizer_step
 from deepity.rules.pc.compatibility import check_clamps
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.model import Outcome, PCModel, Query

@@ -59,13 +59,14 @@ def fixed_lag(wiring: Wiring, edge: Edge) -> int | None:
 
 
 def influences(wiring: Wiring) -> Iterator[Influence]:
+    _check(wiring)
     for name in wiring.states:
         for error in wiring.errors_of(name):
             for edge in wiring.reads(name, error):
                 yield edge.source, name, fixed_lag(wiring, edge)
 
 
-def check_feedback_network(wiring: Wiring) -> None:
+def _check(wiring: Wiring) -> None:
     if not wiring.inputs or not wiring.outputs:
         raise ValueError("A feedback network needs both inputs= and outputs=.")
     for name, node in wiring.nodes.items():
@@ -76,6 +77,7 @@ def check_feedback_network(wiring: Wiring) -> None:
 
 
 class FeedbackModel(Model[Options]):
+    has_implicit_states = False
     influences = staticmethod(influences)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Published architectures. Each is a list of layers, whose Splitters mark its states."""
+"""Published convolutional networks, as lists of layers whose Splitters mark the states."""
 
 from __future__ import annotations
 
@@ -20,8 +20,6 @@ from deepity.layers import (
     ReLU,
     TanH,
 )
-
-__all__ = ["lenet5", "lenet5_feedback", "spoerer", "vgg5", "vgg7"]
 
 SPOERER_NAMES = ("B", "B-K", "B-F", "BL", "BT", "BLT")
 

@@ -4,11 +4,12 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+from deepity.backends.cpu.front import FIRST_WATCHED
+
 from benchmarks.cases import CASES, Case
 from benchmarks.environments import MIXED, OURS, ROOT
 from benchmarks.race import Timing
 from deepity.backends.cpu import Target
-from deepity.backends.cpu.front import FIRST_WATCHED
 from deepity.backends.cpu.threads import default_threads
 
 

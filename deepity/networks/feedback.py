@@ -280,7 +280,7 @@ class FeedbackNet(Network[FeedbackModel]):
             for name, edge in part.wiring.edges.items()
             if any(ours[key] in held for key in part.wiring.keys_of(edge))
         )
-        part._model = replace(part._model, frozen=frozen)
+        part._intact = replace(part._intact, frozen=frozen)
         part._executor.is_trained = self._executor.is_trained
         part._resume(**self._remembered())
         if places[0] == 0 and INPUT in self._reader.columns:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -83,7 +84,8 @@ class Network(ABC, Generic[M]):
     ) -> None:
         schedule = self._default_schedule if schedule is None else schedule
         options = self._model_type.options_type.named(self._default_options)
-        self._model = self._model_type.of(wiring, schedule, options)
+        self._intact = self._model_type.of(wiring, schedule, options)
+        self._lesions: dict[int, tuple[M, M]] = {}  # by thread: a model, and its lesioned form
         self.batch_size = whole_number("batch_size", batch_size)
         self._executor = Executor(self._model, device, dtype, fuse)
         self._reader = Reader(wiring, self._executor)
@@ -124,8 +126,8 @@ class Network(ABC, Generic[M]):
 
     wiring: Wiring = property(lambda self: self._model.wiring)  # type: ignore[assignment]
     schedule: Schedule = property(lambda self: self._model.schedule)  # type: ignore[assignment]
-    options: Any = property(lambda self: self._model.options)
-    frozen: tuple[str, ...] = property(lambda self: self._model.frozen)  # type: ignore[assignment]
+    options: Any = property(lambda self: self._intact.options)
+    frozen: tuple[str, ...] = property(lambda self: self._intact.frozen)  # type: ignore[assignment]
     device: Any = property(lambda self: self._executor.device)
     dtype: Any = property(lambda self: self._executor.dtype)
     fuse: Any = property(lambda self: self._executor.fuse)
@@ -144,6 +146,24 @@ class Network(ABC, Generic[M]):
     def __str__(self) -> str:
         return self.summary()
 
+    def __repr__(self) -> str:
+        model = self._intact
+        wiring, defaults = model.wiring, vars(model.options_type.named(self._default_options))
+        parts = [*map(repr, wiring.layers)] or [
+            f"<{len(wiring.states)} states, {len(wiring.edges)} edges>"
+        ]
+        parts[4:-2] = [f"<{len(parts) - 6} more>"] if len(parts) > 8 else parts[4:-2]
+        built = ", ".join([*parts, f"schedule={model.schedule.name!r}", f"device={self.device!r}"])
+        chosen = [f"{k}={x!r}" for k, x in vars(model.options).items() if x != defaults[k]]
+        return f"{type(self).__name__}({built})" + f".configure({', '.join(chosen)})" * bool(chosen)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._model_type.options_type.__dataclass_fields__:
+            setter = f"set_{name}"
+            repair = f"Use {setter}()" if hasattr(self, setter) else f"Pass {name}= to configure"
+            raise AttributeError(f"Assigning to {name} would not change the network. {repair}.")
+        super().__setattr__(name, value)
+
     # Options
 
     def configure(self, **options: Any) -> Self:
@@ -154,13 +174,13 @@ class Network(ABC, Generic[M]):
                     "This network has been trained or loaded, and configure would erase its "
                     "weights. Use the set_ methods, or reinitialize() first."
                 )
-            before = self._model
+            before = self._intact
             unstated = self._default_options if self._is_configured else vars(before.options)
-            self._model = before.with_options(before.options_type.named(unstated | options))
+            self._intact = before.with_options(before.options_type.named(unstated | options))
             try:
                 self.reinitialize(self.options.seed)
             except BaseException:
-                self._model = before
+                self._intact = before
                 raise
             self._is_configured = True
         return self
@@ -185,11 +205,11 @@ class Network(ABC, Generic[M]):
 
     def _set(self, **options: Any) -> None:
         with self._executor.lock:
-            self._model = self._model.with_options(replace(self.options, **options))
+            self._intact = self._intact.with_options(replace(self.options, **options))
 
     def _set_rate(self, name: str, rate: float | None) -> None:
         with self._executor.lock:
-            self._model = self._model.with_rate(name, rate)
+            self._intact = self._intact.with_rate(name, rate)
 
     # Weights
 
@@ -229,7 +249,7 @@ class Network(ABC, Generic[M]):
         named = set(edges_meant(self.wiring, edges, whole_way=True) if edges else every)
         with self._executor.lock:
             chosen = named.union(self.frozen) if frozen else set(self.frozen) - named
-            self._model = replace(self._model, frozen=tuple(x for x in every if x in chosen))
+            self._intact = replace(self._intact, frozen=tuple(x for x in every if x in chosen))
 
     # Training and queries
 
@@ -274,14 +294,41 @@ class Network(ABC, Generic[M]):
         """Silence edges within a `with` block. Their weights are kept, and do not learn.
 
         Name each by its name, by the two states that it joins ("a->b"), or by its Merger. It
-        drops out of its merge; in a concatenation, it leaves zeros.
+        drops out of its merge; in a concatenation, it leaves zeros. A lesion holds only in the
+        thread that makes it.
         """
-        intact = self._model
-        self._model = intact.lesioned(edges_meant(self.wiring, edges))
+        thread, lesions = threading.get_ident(), self._lesions
+        outer, intact = lesions.get(thread), self._intact
+        cut = edges_meant(intact.wiring, edges) if edges else ()
+        lesions[thread] = intact, intact.lesioned([*(outer[1].wiring.cut if outer else ()), *cut])
         try:
             yield self
         finally:
-            self._model = replace(self._model, wiring=intact.wiring, schedule=intact.schedule)
+            if outer:
+                lesions[thread] = outer
+            else:
+                del lesions[thread]
+
+    @property
+    def _model(self) -> M:
+        """The model as this thread sees it."""
+        intact = self._intact
+        if not self._lesions:
+            return intact
+        thread = threading.get_ident()
+        if thread not in self._lesions:
+            if threading.main_thread().ident in self._lesions:
+                raise RuntimeError(
+                    "The main thread has lesioned this network, and a lesion holds only in the "
+                    "thread that makes it. Make the lesion in this thread too, or write "
+                    "`with net.lesion():` here for the whole network."
+                )
+            return intact
+        made_from, lesioned = self._lesions[thread]
+        if made_from is not intact:  # a setter has been used within the block
+            lesioned = replace(intact, wiring=lesioned.wiring, schedule=lesioned.schedule)
+            self._lesions[thread] = intact, lesioned
+        return lesioned
 
     # Copies
 
@@ -313,7 +360,7 @@ class Network(ABC, Generic[M]):
         twin: Self = _assembled(
             replace(snapshot, design=replace(snapshot.design, **design)), self.device
         )
-        twin._model = twin._model.lesioned(self.wiring.cut)
+        twin._intact = twin._intact.lesioned(self.wiring.cut)
         return twin
 
     def _with_attributes(self, twin: Self, memo: dict[int, Any]) -> Self:
@@ -353,7 +400,7 @@ class Network(ABC, Generic[M]):
         """Nothing changes unless all of it fits this network."""
         executor, attributes = self._executor, dict(progress.attributes)
         options = self._model.options_type.named(dict(progress.options))
-        model = replace(self._model, options=options, frozen=attributes.pop("frozen", ()))
+        model = replace(self._intact, options=options, frozen=attributes.pop("frozen", ()))
         columns, rng = attributes.pop("columns", {}), np.random.default_rng()
         rng.bit_generator.state = progress.random_state
         for key, parameter in self.wiring.parameters.items():
@@ -364,7 +411,7 @@ class Network(ABC, Generic[M]):
             self._resume(**attributes)
             executor.use(workspace, self.device)
             executor.rng, executor.has_weights, executor.is_trained = rng, True, progress.is_trained
-            self._model, self._reader.columns = model, columns
+            self._intact, self._reader.columns = model, columns
             self._is_configured = progress.is_configured
 
 

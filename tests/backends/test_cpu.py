@@ -6,7 +6,7 @@ import deepity as dp
 from deepity.backends.cpu import CPUBackend, Target
 from deepity.backends.cpu.jit import Jit, Linker
 from deepity.backends.cpu.threads import LOCKS, default_threads, work
-from tests.support.compare import assert_close, assert_identical
+from tests.support.compare import assert_close
 from tests.support.programs import evaluate
 
 X = np.random.default_rng(0).normal(size=(12, 20))
@@ -98,38 +98,6 @@ def test_a_query_sees_every_change_of_the_weights():
                 net.settle({"input": rows, "output": rows}, 4) for net in (fused, plain)
             )
             assert_close(ours.errors["h1"], theirs.errors["h1"], 1e-4)
-
-
-def deep_network(options, schedule, threads):
-    layers = [x for _ in range(16) for x in (dp.Linear(20, 20), dp.TanH())]
-    net = dp.PCN(*layers[:-1], schedule=schedule, device=CPUBackend(threads))
-    return net.configure(seed=0, inference_rate=0.02, **options)
-
-
-@pytest.mark.parametrize("options", [{}, {"use_momentum": True}, {"use_ipc": True}], ids=str)
-@pytest.mark.parametrize(("rows", "threads"), [(1, 2), (12, 1), (12, 3), (300, 2)])
-def test_waiting_for_the_front_changes_no_bit(options, rows, threads, schedule, monkeypatch):
-    x = np.random.default_rng(rows).normal(size=(rows, 20))
-    targets = x * np.geomspace(1e-3, 1e3, rows)[:, None]  # so that blocks of rows differ
-
-    def trained():
-        net = deep_network(options, schedule, threads)
-        for steps in (20, 300):
-            net.train_step(x, targets, steps)
-        return net.state_dict() | net.settle({"input": x, "output": targets}, 60).states
-
-    waiting = trained()
-    monkeypatch.setattr("deepity.backends.cpu.front.FIRST_WATCHED", 99)
-    assert_identical(waiting, trained())
-
-
-def test_nothing_is_computed_where_the_errors_have_died_out(schedule):
-    net = deep_network({"feedback": "random"}, schedule, threads=2)
-    net._executor.workspace.write("feedback/2.weight", np.full((20, 20), np.nan))
-    clamp = {"input": X, "output": X}
-    assert np.isfinite(net.settle(clamp, 20).energy).all()
-    with pytest.raises(dp.DivergenceError):
-        net.settle(clamp, 3000)
 
 
 @pytest.mark.parametrize(

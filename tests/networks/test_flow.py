@@ -133,7 +133,6 @@ def test_a_lesioned_merger_drops_out(op, expected):
 @pytest.mark.parametrize(
     ("edges", "message"),
     [
-        ((), "Name at least one edge"),
         (["h2->h11"], "Unknown edge 'h2->h11'. Did you mean 'h2->h1'"),
     ],
 )

@@ -18,7 +18,6 @@ class Context(NamedTuple):
 
     step: Any
     steps_done: Any  # differs from `step` in a loop that counts down
-    front: Any  # the steps' worth that the wavefront has come
     first: Any
     count: Any
     part: Any

@@ -31,29 +31,20 @@ def sequence(e: Emitter, call: Int, /, commands: Int, count: Int, independent: I
         command, *fields = (e.load_word(commands, index * words + word) for word in range(words))
         gate = Gate(*fields)
         with e.when(
-            (context.front >= gate.first_step)
+            (context.steps_done >= gate.first_step)
             & (steps_after >= gate.spare_steps)
             & (context.weights_changed >= gate.on_weights_alone)
         ):
             e.invoke(command, call)
 
 
-def repeat(
-    e: Emitter, call: Int, /, command: Int, reverse: Int, running: View, advance: Int
-) -> None:
-    """Run `command` at each step, until the samples at `running` (if any) are all zero.
-
-    The front moves on at each step, or as `advance` (if any) moves it.
-    """
-    context, front = Context.load(e, call), e.on_stack([0])
+def repeat(e: Emitter, call: Int, /, command: Int, reverse: Int, running: View) -> None:
+    """Run `command` at each step, until the samples at `running` (if any) are all zero."""
+    context = Context.load(e, call)
     done, active = e.variable(e.word(0)), e.variable(e.word(1))
     with e.repeat_while(lambda: (done.value < context.steps) & (active.value > 0)):
         step = (reverse > 0).select(context.steps - 1 - done.value, done.value)
-        reached = advance.differs(0).select(e.load_word(front), done.value)
-        now = context._replace(step=step, steps_done=done.value, front=reached)
-        e.invoke(command, e.on_stack(now))
-        with e.when(advance.differs(0)):
-            e.invoke(advance, call, front)
+        e.invoke(command, e.on_stack(context._replace(step=step, steps_done=done.value)))
         with e.when(running.address.differs(0)):
             active.value = e.word(0)
             with e.loop(context.first, context.first + context.count) as row:

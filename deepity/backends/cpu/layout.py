@@ -97,13 +97,6 @@ class Buffer:
         self.array = aligned_zeros(size + slack, dtype)[:size].reshape(shape)
         self.address: int = self.array.ctypes.data
 
-    @property
-    def strips(self) -> tuple[int, int, int]:
-        """A strip is the rows of one panel at one position: a row's bytes, how many strips there
-        are, and the bytes from one to the next."""
-        _, _, stride, row_bytes, _ = self.array.strides
-        return row_bytes, self.panels * self.type.positions, stride
-
     def view(self, rows_per_position: int | None = None) -> View:
         """Strides for a kernel over the batch; or, for a kernel over a shared matrix, strides
         that treat each group of `rows_per_position` rows as one position."""

@@ -10,7 +10,6 @@ from itertools import groupby
 
 from deepity.backends.cpu import control
 from deepity.backends.cpu.control import Gate
-from deepity.backends.cpu.front import front_of
 from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
@@ -104,10 +103,7 @@ class Arranger:
         else:
             step, split, cost = self._in_phases(body), Split.WITHIN, Cost()
         running = self.binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
-        still = block.wavefront.still_until if block.wavefront else {}
-        still_until = {self.binder.buffer(x): still[x] for x in still.keys() & self.binder.buffers}
-        advance = front_of(self.binder.linker, still_until) or 0
-        loop = self.closure(control.repeat, step, int(block.loop.reverse), running, advance)
+        loop = self.closure(control.repeat, step, int(block.loop.reverse), running)
         return _Work([(loop, Gate())], split, cost, reads)
 
     def _in_phases(self, work: list[_Work]) -> Closure:

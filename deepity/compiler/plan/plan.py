@@ -13,13 +13,13 @@ from deepity.compiler.ir.node import Argument, Final, Frame, Loop, Node, Result
 from deepity.compiler.ir.printer import Printer, heading, shape
 from deepity.compiler.ir.program import Program, Stage
 from deepity.compiler.plan.fusion import Kernel
-from deepity.compiler.plan.wavefront import NEVER, Wavefront
+from deepity.compiler.plan.wavefront import NEVER
 from deepity.compiler.trace.elementwise import broadcast
 
 Grouping = Callable[[list[Node], set[Node]], list[Kernel]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Block:
     """Kernels to run in order: once, or at every step of `loop`.
 
@@ -29,7 +29,6 @@ class Block:
     kernels: list[Kernel]
     loop: Loop | None = None
     running: Node | None = None
-    wavefront: Wavefront | None = None
 
 
 class Plan:

@@ -14,7 +14,7 @@ def skip_early_work(plan: Plan) -> None:
     for before, block in pairwise(plan.blocks):
         if block.loop is None:
             continue
-        wavefront = block.wavefront = find_wavefront(plan.program.bodies[block.loop])
+        wavefront = find_wavefront(plan.program.bodies[block.loop])
         wanted_from: dict[Node, int] = {block.running: 0} if block.running else {}
         for kernel in reversed(block.kernels):
             starts = []

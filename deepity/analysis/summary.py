@@ -37,9 +37,10 @@ def summary(kind: str, model: Model[Any], steps: int | None) -> str:
         ]
         for name, edge in wiring.edges.items()
     ]
+    count = sum(math.prod(p.shape) for p in wiring.parameters.values())
     return "\n\n".join(
         [
-            f"{kind}, {schedule.name} schedule, {sum(counts.values()):,} parameters",
+            f"{kind}, {schedule.name} schedule, {count:,} parameters",
             _states_table(schedule),
             _table([["edge", "kind", "layers", "parameters", ""], *edges]),
         ]

@@ -34,14 +34,15 @@ def wiring_of(
         if inputs is None:
             raise ValueError("A network made from a Graph needs inputs=, and usually outputs=.")
         ends = [[names] if isinstance(names, str) else names or [] for names in (inputs, outputs)]
-        return Wiring(given[0], ends[0], ends[1])
+        return Wiring(given[0], ends[0], ends[1], is_new=True)
     items = list(given[0]) if len(given) == 1 and isinstance(given[0], Iterable) else list(given)
     if not items:
         raise ValueError("A network needs layers, a Graph or a list of widths.")
     if all(isinstance(item, numbers.Integral) for item in items):
         refuse("widths", input_shape=input_shape, inputs=inputs, outputs=outputs)
         graph = graph_of_widths(items, checked_layer(activation or TanH()))
-        return Wiring(graph, [INPUT], [OUTPUT])
+        return Wiring(graph, [INPUT], [OUTPUT], is_new=True)
     refuse("layers", inputs=inputs, outputs=outputs, activation=activation)
     shape = None if input_shape is None else shape_of("input_shape", input_shape)
-    return Wiring(graph_of_layers(items, shape, implicit_states), [INPUT], [OUTPUT], items)
+    graph = graph_of_layers(items, shape, implicit_states)
+    return Wiring(graph, [INPUT], [OUTPUT], items, is_new=True)

@@ -1,29 +1,77 @@
-"""Naming edges, and wirings in which some are silent."""
+"""Naming nodes, edges and units, and wirings in which some are silent."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.compiler.trace.tensor import Shape
 from deepity.errors import one_of
 from deepity.graphs.graph import Edge
 from deepity.graphs.splitters import Merger
-from deepity.graphs.wiring import Wiring
+from deepity.graphs.wiring import Lesion, Wiring
 
 
-def silenced(wiring: Wiring, edges: Iterable[str]) -> Wiring:
-    """The wiring with these edges carrying nothing."""
+def silenced(wiring: Wiring, lesions: Iterable[Lesion]) -> Wiring:
+    """The wiring with these carrying zeros too."""
     lesioned = copy.copy(wiring)
-    lesioned.cut = wiring.cut.union(edges)
+    lesioned.lesions, kept = wiring.lesions.union(lesions), dict[str, NDArray[np.bool_]]()
+    for lesion in lesioned.lesions:
+        name, units = (lesion, None) if isinstance(lesion, str) else lesion
+        mask = kept.setdefault(name, np.ones(wiring.shapes[name], bool))
+        mask.flat[slice(None) if units is None else list(units)] = False
+    lesioned.kept = kept
+    lesioned.cut = frozenset(x for x in kept if x in wiring.edges and not kept[x].any())
     return lesioned
 
 
 def pruned(wiring: Wiring) -> Wiring:
     """The wiring with its silent edges gone: good for asking what reads what, not for running."""
-    bare = copy.copy(wiring)
-    bare.unread = wiring.cut
+    bare, dead = copy.copy(wiring), {name for name, kept in wiring.kept.items() if not kept.any()}
+    bare.unread = frozenset(
+        name for name, edge in wiring.edges.items() if dead & {name, edge.source, edge.target}
+    )
     return bare
+
+
+def lesions_meant(wiring: Wiring, names: Sequence[Any], units: Any = None) -> list[Lesion]:
+    """Nodes and edges, or these units of each."""
+    if units is not None and not names:
+        raise ValueError("units= needs the name of the node or edge that they belong to.")
+    return [
+        name if units is None else (name, tuple(places.ravel().tolist()))
+        for given in names
+        for name in sites_meant(wiring, given)
+        for places in [units_meant(name, wiring.shapes[name], units)]
+    ]
+
+
+def sites_meant(wiring: Wiring, given: Any) -> list[str]:
+    """A node, or the edges that `edges_meant` finds."""
+    name = _name(wiring, given)
+    if isinstance(name, str) and name in wiring.shapes:
+        return [name]
+    ways = _first_edges(wiring)
+    return [edge.name for edge, _ in ways[one_of("node or edge", name, [*wiring.shapes, *ways])]]
+
+
+def units_meant(name: str, shape: Shape, units: Any) -> NDArray[np.int64]:
+    """The flat places of `sample[units]`, in its shape. None stands for all."""
+    places = np.arange(math.prod(shape)).reshape(shape)
+    if units is None:
+        return places
+    try:
+        return np.asarray(places[sorted(units) if isinstance(units, set | frozenset) else units])
+    except (IndexError, TypeError) as error:
+        raise ValueError(
+            f"units= must index one sample of {name!r}, of shape {shape}, as a number, a list, a "
+            f"slice or a mask of booleans does: {error}"
+        ) from error
 
 
 def edges_meant(wiring: Wiring, edges: Sequence[Any], whole_way: bool = False) -> list[str]:
@@ -32,21 +80,32 @@ def edges_meant(wiring: Wiring, edges: Sequence[Any], whole_way: bool = False) -
     Where junctions lie between two states, that is the first edge; or with `whole_way`, for a
     forward one, those after the junctions too.
     """
-    if not edges:
-        raise ValueError("Name at least one edge, such as those in net.graph.feedback_edges.")
-    names: dict[Any, list[str]] = {}
+    ways, found = _first_edges(wiring), []
+    for given in edges:
+        name = one_of("edge", _name(wiring, given), {**wiring.edges, **ways})
+        if name in wiring.edges:
+            found.append(name)
+            continue
+        for first, behind in ways[name]:
+            found.append(first.name)
+            passed = {first.target} if whole_way and not first.feedback else set()
+            for edge in behind:
+                if edge.source in passed and not wiring.nodes[edge.source].state:
+                    found.append(edge.name)
+                    passed.add(edge.target)
+    return found
+
+
+def _first_edges(wiring: Wiring) -> dict[str, list[tuple[Edge, list[Edge]]]]:
+    """For "a->b", each edge by which state b reads state a, and all the edges of that drive."""
+    ways: dict[str, list[tuple[Edge, list[Edge]]]] = {}
     for target in wiring.states:
-        for first, *rest in _ways_into(wiring, target):
-            meant = [first, *rest] if whole_way and not first.feedback else [first]
-            names.setdefault(f"{first.source}->{target}", []).extend(x.name for x in meant)
-    names |= {name: [name] for name in wiring.edges}
-    return [name for given in edges for name in names[one_of("edge", _name(wiring, given), names)]]
-
-
-def _ways_into(wiring: Wiring, node: str) -> Iterator[list[Edge]]:
-    for edge in wiring.incoming[node]:
-        before = [[]] if wiring.nodes[edge.source].state else _ways_into(wiring, edge.source)
-        yield from ([*way, edge] for way in before)
+        for error in wiring.errors_of(target):
+            behind = wiring.edges_behind(target, error)
+            for edge in behind:
+                if wiring.nodes[edge.source].state:
+                    ways.setdefault(f"{edge.source}->{target}", []).append((edge, behind))
+    return ways
 
 
 def _name(wiring: Wiring, given: Any) -> Any:
@@ -54,7 +113,10 @@ def _name(wiring: Wiring, given: Any) -> Any:
         places = [index for index, item in enumerate(wiring.layers) if item is given]
         if len(places) != 1:
             raise ValueError(f"{given!r} must be one of this network's own, such as net[0].")
-        return wiring.incoming[f"merger{places[0]}"][-1].name
+        return wiring.merger_edge(places[0])
     if isinstance(given, tuple) and len(given) == 2:
         return f"{given[0]}->{given[1]}"
-    return given.name if isinstance(given, Edge) else given
+    given = given.name if isinstance(given, Edge) else given
+    if isinstance(given, str) and given in wiring.nodes and given in wiring.edges:
+        raise ValueError(f"{given!r} is both a node and an edge. Give the edge another name=.")
+    return given

@@ -35,7 +35,7 @@ class Schedule:
         )
         self.reads = list(dict.fromkeys(resolved))
         self._from_inputs = [self._shortest_lags(name, 0) for name in wiring.inputs]
-        for output in wiring.outputs if wiring.inputs and not wiring.cut else ():
+        for output in wiring.outputs if wiring.inputs and not wiring.lesions else ():
             if not any(output in reached for reached in self._from_inputs):
                 raise ValueError(
                     f"No input reaches the output {output!r}. Connect it to one of "

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from deepity.compiler.autodiff.gradients import placeholder
 from deepity.compiler.ir.node import Node, tracing
 from deepity.compiler.passes.row_orders import wanted_orders
-from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import variable, zero_samples
-from deepity.compiler.trace.tensor import Tensor
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of
 from deepity.graphs.graph import Edge, Graph
-from deepity.graphs.shapes import merged, probe
-from deepity.graphs.splitters import Item
+from deepity.graphs.parts import changeable, fingerprint, refuse_reuse
+from deepity.graphs.shapes import probe
+from deepity.graphs.signals import Read as Read
+from deepity.graphs.signals import Signals
+from deepity.graphs.splitters import Item, Merger
 from deepity.layers.base import Parameter
+from deepity.layers.shared import SharedParameter
 
-# The value that an edge takes from its source, which is a state.
-Read = Callable[[Edge], Tensor]
+# A node or an edge: all of it, or the units at these flat places.
+Lesion = str | tuple[str, tuple[int, ...]]
 
 
 class Wiring:
-    """`layers` is the list that the graph was lowered from, if there was one."""
+    """`layers` is the list that the graph was lowered from, if there was one.
 
-    cut: frozenset[str] = frozenset()  # the edges that a lesion has silenced
+    One that `is_new` is held to every rule. A copy or a checkpoint may be older than some.
+    """
+
+    lesions: frozenset[Lesion] = frozenset()
+    kept: Mapping[str, NDArray[np.bool_]] = {}  # the units that they leave each node or edge
+    cut: frozenset[str] = frozenset()  # the edges that they leave none
     unread: frozenset[str] = frozenset()  # the edges that `reads` passes over
 
     def __init__(
@@ -32,8 +43,9 @@ class Wiring:
         inputs: Sequence[str],
         outputs: Sequence[str],
         layers: Sequence[Item] = (),
+        is_new: bool = False,
     ) -> None:
-        self.graph = graph.copy()
+        self.graph, self.is_new = graph.copy(), is_new
         self.layers = tuple(layers)
         self.nodes, self.edges = self.graph.nodes, self.graph.edges
         self.inputs = tuple(one_of("input node", name, self.nodes) for name in inputs)
@@ -43,11 +55,36 @@ class Wiring:
             self.incoming[edge.target].append(edge)
         self.states = [name for name in self._forward_order() if self.nodes[name].state]
         self.parameters: dict[str, Parameter] = {}
-        self._parameter_names: dict[str, list[str]] = {}
+        self.layer_keys: dict[str, dict[str, str]] = {}  # by each parameter's name in its layer
+        self.shapes: dict[str, Shape] = {}  # of every node and edge
+        self.gates = frozenset(
+            self.merger_edge(index)
+            for index, item in enumerate(layers)
+            if isinstance(item, Merger) and item.op == "mul"
+        )
         self._check_junctions()
         self._check_nothing_is_ignored()
         self._find_parameters()
         self.row_orders = wanted_orders(self._checked_drives())
+        self._changeable = changeable([*self.nodes.values(), *self.edges.values()])
+        self._fingerprint = fingerprint(self._changeable) if self._changeable else ""
+
+    def fingerprint(self) -> str:
+        """Of whatever a user can still change in its layers and energies."""
+        if self._changeable and (now := fingerprint(self._changeable)) != self._fingerprint:
+            changed = Wiring(self.graph, self.inputs, self.outputs)
+            old, new = ({(k, p.shape) for k, p in x.parameters.items()} for x in (self, changed))
+            if old != new:
+                raise ValueError(
+                    f"A layer has been changed, and the weights {min(old ^ new)[0]!r} no longer "
+                    "fit it. Change it back, or make a new network."
+                )
+            self._fingerprint = now
+        return self._fingerprint
+
+    def merger_edge(self, index: int) -> str:
+        """The edge by which the Merger at this place in the list reads its Splitter."""
+        return self.incoming[f"merger{index}"][-1].name
 
     def weights(self) -> dict[str, Tensor]:
         """Every parameter, as a variable of the program being traced."""
@@ -55,7 +92,13 @@ class Wiring:
 
     def keys_of(self, edge: Edge) -> list[str]:
         """The keys of an edge's parameters."""
-        return [f"{key}.{name}" for key, _ in edge.layers for name in self._parameter_names[key]]
+        return [x for key, _ in edge.layers for x in self.layer_keys[key].values()]
+
+    def still_keys(self, frozen: Collection[str]) -> set[str]:
+        """The parameters that do not learn: a frozen edge's, and those that only cut edges use."""
+        edges = self.edges.values()
+        live = {key for x in edges if x.name not in self.cut for key in self.keys_of(x)}
+        return {k for x in edges for k in self.keys_of(x) if x.name in frozen or k not in live}
 
     def errors_of(self, name: str) -> list[str | None]:
         """The separate predictions that a node gets. None is the main one."""
@@ -64,35 +107,35 @@ class Wiring:
     def edges_into(self, name: str, error: str | None = None) -> list[Edge]:
         return [edge for edge in self.incoming[name] if edge.error == error]
 
-    def reads(self, name: str, error: str | None = None) -> Iterator[Edge]:
-        """The edges by which a drive reads states, looking through junctions."""
-        for edge in self.edges_into(name, error):
+    def edges_behind(
+        self, name: str, error: str | None = None, known: Container[str] = ()
+    ) -> list[Edge]:
+        """Every edge of one drive, each after those that feed it. It looks through all junctions
+        but the `known` ones, and passes over the `unread` edges."""
+        found, entered = [], set()
+        stack = self.edges_into(name, error)[::-1]
+        while stack:
+            edge = stack[-1]
+            source = edge.source
             if edge.name in self.unread:
-                continue
-            if self.nodes[edge.source].state:
-                yield edge
+                stack.pop()
+            elif self.nodes[source].state or source in entered or source in known:
+                found.append(stack.pop())
             else:
-                yield from self.reads(edge.source)
+                entered.add(source)
+                stack += self.incoming[source][::-1]
+        return found
+
+    def reads(self, name: str, error: str | None = None) -> list[Edge]:
+        """The edges by which a drive reads states."""
+        return [edge for edge in self.edges_behind(name, error) if self.nodes[edge.source].state]
 
     def drive(
         self, name: str, read: Read, weights: Mapping[str, Tensor], error: str | None = None
     ) -> Tensor:
         """A node's merged incoming edges, and then its activation."""
-        node = self.nodes[name]
-        parts = {}
-        for edge in self.edges_into(name, error):
-            is_state = self.nodes[edge.source].state
-            x = read(edge) if is_state else self.drive(edge.source, read, weights)
-            for key, layer in edge.layers:
-                x = layer.forward(
-                    x, **{p: weights[f"{key}.{p}"] for p in self._parameter_names[key]}
-                )
-            if edge.name not in self.cut:
-                parts[edge.name] = x
-            elif node.merge == "concat":
-                parts[edge.name] = ops.zeros_like(x)
-        total = merged(name, node.merge, parts) if parts else zero_samples(node.shape)
-        return node.activation.forward(total) if node.activation else total
+        signals = Signals(self, read, weights)
+        return signals.intact(name, signals.drive(name, error))
 
     def _forward_order(self) -> list[str]:
         """Topological along the forward edges, with ties as declared."""
@@ -147,25 +190,46 @@ class Wiring:
                 )
 
     def _find_parameters(self) -> None:
+        weighted = []
         for edge in self.edges.values():
             shape = self.nodes[edge.source].shape
             for key, layer in edge.layers:
                 shape, parameters = probe(key, layer, shape)
-                self._parameter_names[key] = list(parameters)
-                self.parameters |= {f"{key}.{name}": p for name, p in parameters.items()}
+                self.layer_keys[key] = {
+                    x: self._add(f"{key}.{x}", parameters[x]) for x in parameters
+                }
+                weighted += [(key, layer)] * bool(parameters)
+            self.shapes[edge.name] = shape
+        self.shapes |= {name: node.shape for name, node in self.nodes.items()}
+        if self.is_new:
+            refuse_reuse(weighted)
+
+    def _add(self, key: str, parameter: Parameter) -> str:
+        """The key that it gets."""
+        key = parameter.key if isinstance(parameter, SharedParameter) else key
+        first = self.parameters.setdefault(key, parameter)
+        are_shared = all(isinstance(x, SharedParameter) for x in (first, parameter))
+        if first is not parameter and not are_shared:
+            raise ValueError(f"Two parameters would have the key {key!r}. Rename one's owner.")
+        if first.shape != parameter.shape:
+            raise ValueError(
+                f"The shared {key!r} has shape {first.shape} in one use and {parameter.shape} in "
+                "another. Give layers that match, or transpose=True for one that runs backwards."
+            )
+        return key
 
     def _checked_drives(self) -> list[Node]:
         drives = []
         with tracing():
-            weights = self.weights()
             states = {
                 name: placeholder(zero_samples(self.nodes[name].shape)) for name in self.states
             }
+            signals = Signals(self, lambda edge: states[edge.source], self.weights())
             for name, node in self.nodes.items():
                 if node.activation and node.activation.parameters(node.shape):
                     raise ValueError(f"The activation of {name!r} has weights: put it on an edge.")
                 for error in self.errors_of(name):
-                    drive = self.drive(name, lambda edge: states[edge.source], weights, error)
+                    drive = signals.drive(name, error)
                     if drive.dims != node.shape:
                         edges = ", ".join(repr(e.name) for e in self.edges_into(name, error))
                         raise ValueError(

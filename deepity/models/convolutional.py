@@ -54,8 +54,6 @@ def spoerer(name: str, classes: int = 10, size: Sizes = 32) -> list[Item]:
     """
     one_of("network", name, SPOERER_NAMES)
     maps, side = 64 if name == "B-F" else 32, 5 if name == "B-K" else 3
-    upward = Convolution(maps, side, side, pad_h=side // 2, pad_w=side // 2)
-    lateral = Convolution(maps, 3, 3, pad_h=1, pad_w=1, bias=False)
     # The pool drops the last pixel of an odd side, which less cropping brings back.
     pad_h, pad_w = (1 - pixels % 2 for pixels in pair("size", size))
     downward = ConvolutionTranspose(maps, 3, 3, 2, 2, pad_h, pad_w, False, (pad_h, pad_w))
@@ -63,6 +61,8 @@ def spoerer(name: str, classes: int = 10, size: Sizes = 32) -> list[Item]:
     normalise = LocalResponseNorm(5, alpha=5e-4, beta=0.5)
 
     def layer(state: str, *from_above: Merger) -> list[Item]:
+        upward = Convolution(maps, side, side, pad_h=side // 2, pad_w=side // 2)
+        lateral = Convolution(maps, 3, 3, pad_h=1, pad_w=1, bias=False)
         sideways = [Merger(state, lateral)] if "L" in name else []
         return [upward, *sideways, *from_above, ReLU(), normalise, Splitter(state)]
 

@@ -270,8 +270,11 @@ class FeedbackNet(Network[FeedbackModel]):
             batch_size=self.batch_size,
             input_shape=shapes[places[0]] if places else None,
         ).configure(**options)
-        split = {key: key.split(".", 1) for key in part.wiring.parameters}
-        ours = {key: f"{places[int(place)]}.{rest}" for key, (place, rest) in split.items()}
+        ours: dict[str, str] = {}
+        for layer, keys in part.wiring.layer_keys.items():
+            place, dot, rest = layer.partition(".")
+            own = self.wiring.layer_keys[f"{places[int(place)]}{dot}{rest}"]
+            ours |= {key: own[name] for name, key in keys.items()}
         weights = self.state_dict()
         part.load_state_dict({key: weights[x] for key, x in ours.items()})
         held = {key for name in self.frozen for key in self.wiring.keys_of(self.wiring.edges[name])}

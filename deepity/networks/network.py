@@ -23,7 +23,7 @@ from deepity.checkpoints.snapshots import Design, Progress, Snapshot
 from deepity.errors import whole_number
 from deepity.graphs.declarations import wiring_of
 from deepity.graphs.graph import Graph
-from deepity.graphs.lesions import edges_meant
+from deepity.graphs.lesions import edges_meant, lesions_meant
 from deepity.graphs.schedules import Schedule
 from deepity.graphs.splitters import Item
 from deepity.graphs.wiring import Wiring
@@ -290,17 +290,18 @@ class Network(ABC, Generic[M]):
         return response(self.schedule, twin._reader.data, twin._history, node, X, steps, size, seed)
 
     @contextmanager
-    def lesion(self, *edges: Any) -> Iterator[Self]:
-        """Silence edges within a `with` block. Their weights are kept, and do not learn.
+    def lesion(self, *names: Any, units: Any = None) -> Iterator[Self]:
+        """Silence nodes or edges, or just these `units` of them, within a `with` block.
 
-        Name each by its name, by the two states that it joins ("a->b"), or by its Merger. It
-        drops out of its merge; in a concatenation, it leaves zeros. A lesion holds only in the
-        thread that makes it.
+        Name an edge by its name, by the two states that it joins ("a->b"), or by its Merger. What
+        is lesioned carries zeros, except that a Merger's gate leaves the stream as it is. A
+        silent edge does not learn. A lesion holds only in the thread that makes it.
         """
         thread, lesions = threading.get_ident(), self._lesions
         outer, intact = lesions.get(thread), self._intact
-        cut = edges_meant(intact.wiring, edges) if edges else ()
-        lesions[thread] = intact, intact.lesioned([*(outer[1].wiring.cut if outer else ()), *cut])
+        earlier = outer[1].wiring.lesions if outer else ()
+        named = lesions_meant(intact.wiring, names, units)
+        lesions[thread] = intact, intact.lesioned([*earlier, *named])
         try:
             yield self
         finally:
@@ -360,7 +361,7 @@ class Network(ABC, Generic[M]):
         twin: Self = _assembled(
             replace(snapshot, design=replace(snapshot.design, **design)), self.device
         )
-        twin._intact = twin._intact.lesioned(self.wiring.cut)
+        twin._intact = twin._intact.lesioned(self.wiring.lesions)
         return twin
 
     def _with_attributes(self, twin: Self, memo: dict[int, Any]) -> Self:
@@ -372,7 +373,7 @@ class Network(ABC, Generic[M]):
         return {name: x for name, x in vars(self).items() if name[0] != "_"}
 
     def _require_intact(self) -> None:
-        if self.wiring.cut:
+        if self.wiring.lesions:
             raise RuntimeError("This would lose the lesion. Do it outside the `with` block.")
 
     def _snapshot(self, may_be_lesioned: bool = False) -> Snapshot:

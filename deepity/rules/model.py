@@ -15,9 +15,10 @@ from deepity.compiler.ir.program import Program
 from deepity.compiler.trace.batch import argument
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.errors import refuse
 from deepity.graphs.lesions import pruned, silenced
 from deepity.graphs.schedules import Influence, Schedule
-from deepity.graphs.wiring import Wiring
+from deepity.graphs.wiring import Lesion, Wiring
 from deepity.layers.base import Parameter
 from deepity.optimizers.methods import Optimizer, as_optimizer
 from deepity.optimizers.step import optimizer_step
@@ -38,6 +39,7 @@ class Model(ABC, Generic[OptionsT]):
 
     options_type: ClassVar[type[Options]] = Options
     has_implicit_states: ClassVar[bool] = True  # after each weight, in a list with no Splitter
+    overwrites_states: ClassVar[bool] = False  # at each timestep, as opposed to settling them
 
     @classmethod
     def of(cls, wiring: Wiring, schedule: str, options: Any, frozen: tuple[str, ...] = ()) -> Self:
@@ -67,8 +69,17 @@ class Model(ABC, Generic[OptionsT]):
         """Programs are given the rates at each call, so all that was derived still holds."""
         return copy_with(self, "options", self.options.with_rate(name, rate))
 
-    def lesioned(self, edges: Iterable[str]) -> Self:
-        return self.of(silenced(self.wiring, edges), self.schedule.name, self.options, self.frozen)
+    def lesioned(self, lesions: Iterable[Lesion]) -> Self:
+        wiring = silenced(self.wiring, lesions)
+        for term in () if self.overwrites_states else self.terms:
+            bypassed = [term.node] if term.skip or not term.energy.settles else []
+            bypassed += [term.skip.source] if term.skip else []
+            refuse(
+                [repr(name) for name in bypassed if name in wiring.kept],
+                "cannot be silenced in a PCN, since use_residual_connections or its energy would "
+                "give it a value all the same. Lesion its edges.",
+            )
+        return self.of(wiring, self.schedule.name, self.options, self.frozen)
 
     def initial_variables(self, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
         weights = self.wiring.parameters
@@ -88,9 +99,7 @@ class Model(ABC, Generic[OptionsT]):
         """Trace one step of the weights' optimiser."""
         wiring = self.wiring
         decay = {key: self.options.lmbda for key, p in wiring.parameters.items() if p.is_weight}
-        still = {
-            key for x in {*self.frozen, *wiring.cut} for key in wiring.keys_of(wiring.edges[x])
-        }
+        still = wiring.still_keys(self.frozen)
         learning = {key: x for key, x in gradients.items() if key not in still}
         optimizer = as_optimizer(self.options.optimizer)
         return optimizer_step(optimizer, current, learning, argument("learning_rate"), decay)
@@ -100,9 +109,14 @@ class Model(ABC, Generic[OptionsT]):
         given = {k: argument(f"gradient/{k}", self.wiring.parameters[k].shape) for k in keys}
         return program_of({}, self.optimized(given))
 
-    @cached_property
+    @property
     def signature(self) -> str:
         """Those of one network's models that have the same one run the same programs."""
+        return self._choices + self.wiring.fingerprint()
+
+    @cached_property
+    def _choices(self) -> str:
         options = (x for name, x in vars(self.options).items() if name not in RATES)
         named = (id(x) if isinstance(x, Optimizer) else x for x in options)
-        return repr((sorted(self.wiring.cut), self.schedule.name, self.frozen, *named))
+        lesions = sorted(map(repr, self.wiring.lesions))
+        return repr((lesions, self.schedule.name, self.frozen, *named))

@@ -74,9 +74,7 @@ def leading_terms(terms: Sequence[Term]) -> dict[str, Term]:
 
 def edges_of(wiring: Wiring, node: str, error: str | None = None) -> list[Edge]:
     """Every edge of one prediction, through junctions too."""
-    edges = wiring.edges_into(node, error)
-    junctions = [edge.source for edge in edges if not wiring.nodes[edge.source].state]
-    return edges + [edge for junction in junctions for edge in edges_of(wiring, junction)]
+    return wiring.edges_behind(node, error)
 
 
 def _energy_of(wiring: Wiring, name: str, categorical: bool) -> Energy:

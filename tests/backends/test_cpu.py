@@ -7,6 +7,7 @@ from deepity.backends.cpu import CPUBackend, Target
 from deepity.backends.cpu.jit import Jit, Linker
 from deepity.backends.cpu.threads import LOCKS, default_threads, work
 from tests.support.compare import assert_close
+from tests.support.graphs import stack
 from tests.support.programs import evaluate
 
 X = np.random.default_rng(0).normal(size=(12, 20))
@@ -15,7 +16,7 @@ X = np.random.default_rng(0).normal(size=(12, 20))
 def network(depth=1, width=20, **settings):
     layers = [
         dp.Linear(20, width),
-        *[dp.GeLU(), dp.Linear(width, width)] * depth,
+        *stack(depth, width, dp.GeLU()),
         dp.Linear(width, 20),
     ]
     return dp.PCN(*layers, **settings).configure(seed=0, inference_rate=0.05)

@@ -12,6 +12,7 @@ import deepity as dp
 from deepity.backends.cuda import schedule
 from deepity.backends.cuda.routines import Fold, tilings
 from tests.support.compare import TOLERANCE, assert_close, assert_identical
+from tests.support.graphs import stack
 
 pytestmark = pytest.mark.filterwarnings("ignore:With steps=")
 
@@ -20,7 +21,7 @@ X, Y = RNG.normal(size=(40, 33)).astype(np.float32), RNG.normal(size=(40, 5)).as
 
 
 def network(device, depth=1, width=33, **settings):
-    hidden = [dp.TanH(), dp.Linear(width, width)] * depth
+    hidden = stack(depth, width, dp.TanH())
     layers = dp.Linear(33, width), *hidden, dp.TanH(), dp.Linear(width, 5)
     net = dp.PCN(*layers, device=device, **settings)
     return net.configure(seed=0, optimizer="SGD", learning_rate=0.01, inference_rate=0.05)

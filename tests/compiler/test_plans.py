@@ -5,6 +5,7 @@ import pytest
 
 import deepity as dp
 from deepity.compiler.pipeline import planned
+from tests.support.graphs import stack
 
 X = np.random.default_rng(0).normal(size=(21, 19))
 
@@ -30,7 +31,7 @@ def anchors(kernels):
 
 def training_blocks(schedule, hidden):
     """The kernels before settling, at each of its steps, and after it."""
-    layers = [dp.Linear(19, 19), *[dp.TanH(), dp.Linear(19, 19)] * hidden]
+    layers = [dp.Linear(19, 19), *stack(hidden, 19, dp.TanH())]
     net = dp.PCN(*layers, schedule=schedule, device=Spy()).configure(inference_rate=0.1)
     net.train_step(X, X, hidden)
     return [block.kernels for block in net.device.plan.blocks]

@@ -1,8 +1,12 @@
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import deepity as dp
+from deepity.checkpoints.networks import save
+from tests.support.graphs import stack
 
 
 def test_a_state_follows_each_layer_with_weights():
@@ -15,7 +19,7 @@ def test_a_state_follows_each_layer_with_weights():
 
 @pytest.mark.parametrize(("name", "up"), [("tree", 9), ("chain", 1)])
 def test_latency_in_a_stack(name, up):
-    schedule = dp.PCN(*[dp.Linear(2, 2)] * 10, schedule=name).schedule
+    schedule = dp.PCN(*stack(10, 2), schedule=name).schedule
     assert schedule.latency("input", "output") == (10 if name == "tree" else 1)
     assert schedule.latency("h1", "output") == up
     assert schedule.latency("output", "h1") == 9
@@ -124,3 +128,62 @@ def test_declarations_that_could_do_nothing_are_refused(kind, activation, weight
     graph.connect("x", "j", weight=weight).connect("j", "y")
     with pytest.raises(ValueError, match=message):
         kind(graph, inputs="x", outputs=outputs)
+
+
+@pytest.mark.parametrize(
+    ("energy", "weight", "message"),
+    [(None, 0.2, "weight= on edge 'x->h' would do nothing"), ("sparse", 1, "energy= on 'h' would")],
+)
+def test_a_feedback_network_refuses_what_it_would_ignore_unless_saved_with_it(
+    energy, weight, message, tmp_path
+):
+    graph = pair().node("h", 2, energy=energy).connect("x", "h", weight=weight).connect("h", "y")
+    with pytest.raises(ValueError, match=message):
+        dp.FeedbackNet(graph, inputs="x", outputs="y")
+    old = dp.PCN(graph, inputs="x", outputs="y")._snapshot()
+    progress = replace(old.progress, options={}, attributes={})
+    save(replace(old, kind=dp.FeedbackNet, progress=progress), tmp_path / "old")
+    assert dp.load(tmp_path / "old", fuse=False).predict([1.0, 2.0]).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [dp.PCN, dp.FeedbackNet])
+def test_residual_junctions_are_traced_once_each(kind):
+    calls = []
+    half = dp.Function(lambda x: calls.append(1) or x / 2)
+    depth, graph = 1200, dp.Graph().node("0", 2).node("y", 2)
+    for index in range(depth):
+        source, target = str(index), str(index + 1)
+        graph.node(target, 2, state=False).connect(source, target, half)
+        graph.connect(source, target, half, name=f"skip {index}")
+    net = kind(graph.connect(str(depth), "y"), inputs="0", outputs="y", fuse=False)
+    net.freeze("0->y")
+    assert len(net.frozen) == len(graph.edges)
+    assert net.predict([1.0, 2.0]).tolist() == [1, 2]
+    assert len(calls) < 40 * depth
+
+
+class Gain(dp.Layer):
+    def __init__(self):
+        self.factor, self.offsets, self.width = 2.0, np.zeros(2), 2
+
+    def parameters(self, shape):
+        return {"unused": dp.Parameter((self.width,), lambda rng, shape: np.ones(shape))}
+
+    def forward(self, x, unused):
+        return self.factor * x + self.offsets
+
+
+@pytest.mark.parametrize("kind", [dp.PCN, dp.FeedbackNet])
+def test_every_call_follows_a_layer_that_is_changed(kind, tmp_path):
+    layer = Gain()
+    net = kind(layer, input_shape=2)
+    assert net.predict([1.0, 1.0]).tolist() == [2, 2]
+    layer.factor = 3.0
+    assert net.predict([1.0, 1.0]).tolist() == [3, 3]
+    layer.offsets[0] = 1
+    net.save(tmp_path / "net")
+    for each in (net, dp.load(tmp_path / "net", custom=[Gain])):
+        assert each.predict([1.0, 1.0]).tolist() == [4, 3]
+    layer.width = 3
+    with pytest.raises(ValueError, match=r"the weights '0\.unused' no longer fit"):
+        net.predict([1.0, 1.0])

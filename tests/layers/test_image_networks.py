@@ -67,8 +67,8 @@ def test_each_rule_learns_and_its_kernels_follow_the_interpreter(rule, schedule,
 
 
 def test_residual_connections_add_each_image_to_the_next(schedule, device):
-    same = dp.Convolution(2, 3, 3, pad_h=1, pad_w=1)
-    layers = [same, dp.TanH(), same, dp.TanH(), dp.Convolution(3, 1, 1), dp.GlobalMaxPool()]
+    first, second = (dp.Convolution(2, 3, 3, pad_h=1, pad_w=1) for _ in range(2))
+    layers = [first, dp.TanH(), second, dp.TanH(), dp.Convolution(3, 1, 1), dp.GlobalMaxPool()]
     net = configured({"use_residual_connections": True}, layers, schedule=schedule, device=device)
     with_skips, without = (
         x.settle({"input": X}, 0).states for x in (net, configured({}, layers, fuse=False))

@@ -131,14 +131,60 @@ def test_a_lesioned_merger_drops_out(op, expected):
 
 
 @pytest.mark.parametrize(
-    ("edges", "message"),
+    ("merge", "cut", "expected"),
     [
-        (["h2->h11"], "Unknown edge 'h2->h11'. Did you mean 'h2->h1'"),
+        (lambda a, b: a - b, "a", -np.tanh(X)),
+        (lambda a, b: a - b, "b", X),
+        (dp.ops.maximum, "b", np.maximum(X, 0)),
+        ("mul", "a", 0 * X),
+        ("mul", "b", 0 * X),
     ],
 )
-def test_a_lesion_must_name_edges(edges, message):
-    with pytest.raises(ValueError, match=message), dp.PCN(ladder(2), inputs="x").lesion(*edges):
+def test_a_lesioned_edge_carries_zeros_into_any_merge(kind, merge, cut, expected):
+    graph = dp.Graph().node("x", 4).node("y", 4, merge)
+    graph.connect("x", "y", name="a").connect("x", "y", dp.TanH(), name="b")
+    net = kind(graph, inputs="x", outputs="y", dtype="float64", fuse=False)
+    with net.lesion(cut):
+        assert_close(net.predict(X), expected)
+
+
+@pytest.mark.parametrize("units", [None, [0, 2], slice(1, 3), 3])
+def test_lesioned_units_equal_zeros_in_the_weights_that_drive_them(kind, units, schedule, device):
+    net = kind(
+        ladder(3), inputs="x", outputs="h3", schedule=schedule, dtype="float64", device=device
+    )
+    net.configure(seed=0, **{"inference_rate": 0.1} if kind is dp.PCN else {})
+    zeroed, weights = net.with_schedule(schedule), net.state_dict()
+    chosen = slice(None) if units is None else units
+    for key, w in weights.items():
+        if "->h2." in key:
+            w[chosen] = 0
+        elif key.startswith("h2->") and w.ndim == 2:
+            w[:, chosen] = 0
+    zeroed.load_state_dict(weights)
+    with net.lesion("h2", units=units):
+        assert_close(net.predict(X, 6), zeroed.predict(X, 6))
+        assert (net.schedule.latency("h1", "h3") == math.inf) == (units is None)
+        with pytest.raises(RuntimeError, match="lose the lesion"):
+            net.with_schedule("tree")
+
+
+def test_units_that_cannot_be_lesioned_are_refused():
+    net = dp.PCN(ladder(2), inputs="x", outputs="h2").configure(use_cross_entropy=True)
+    for name, units, message in [("h1", [4], r"of shape \(4,\)"), ("h2", 0, "cannot be silenced")]:
+        with pytest.raises(ValueError, match=message), net.lesion(name, units=units):
+            pass
+
+
+def test_a_lesion_names_what_exists_or_nothing():
+    net = dp.PCN(ladder(2), inputs="x")
+    with (
+        pytest.raises(ValueError, match=r"'h2->h11'\. Did you mean 'h2->h1'"),
+        net.lesion("h2->h11"),
+    ):
         pass
+    with net.lesion():
+        assert "lesioned" not in net.summary()
 
 
 def test_the_summary_names_the_edges_that_cannot_learn():

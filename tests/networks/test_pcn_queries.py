@@ -6,6 +6,7 @@ import pytest
 
 import deepity as dp
 from tests.support.compare import assert_close, assert_identical
+from tests.support.graphs import stack
 
 RNG = np.random.default_rng(0)
 DATA, LABELS = RNG.normal(size=(4, 6)), [2, 0, 1, 2]
@@ -122,7 +123,7 @@ def test_histories_run_from_the_start_to_the_result(net):
 
 
 def deep(**keywords):
-    return dp.PCN(*[dp.Linear(3, 3)] * 6, dtype="float64", **keywords)
+    return dp.PCN(*stack(6, 3), dtype="float64", **keywords)
 
 
 def test_tol_waits_for_errors_to_reach_every_node(schedule, device):

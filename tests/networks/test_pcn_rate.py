@@ -7,6 +7,7 @@ import pytest
 
 import deepity as dp
 from tests.support.compare import assert_close, assert_identical
+from tests.support.graphs import stack
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(2, 8, 4))
@@ -150,7 +151,7 @@ def test_a_frozen_layer_stays_as_it_is_and_needs_no_steps():
     ("preset", "hidden", "steps"), [(dp.PCN, 1, 10), (dp.PCN, 4, 16), (dp.DKPPCN, 4, 1)]
 )
 def test_the_default_steps(preset, hidden, steps):
-    net = preset(*[dp.Linear(4, 4)] * (hidden + 1), fuse=False).configure(seed=0)
+    net = preset(*stack(hidden + 1, 4), fuse=False).configure(seed=0)
     assert net.with_schedule("tree").train_step(X, Y) == net.train_step(X, Y, steps)
 
 

@@ -6,7 +6,7 @@ import torch
 
 import deepity as dp
 from tests.support.compare import assert_close
-from tests.support.graphs import random_batch, random_graph
+from tests.support.graphs import random_batch, random_graph, stack
 from tests.support.torch_reference import Reference
 
 
@@ -53,9 +53,7 @@ def test_cross_entropy(exact):
 
 
 def scalar_chain(weights, rate, exact):
-    net = dp.PCN(*[dp.Linear(1, 1, bias=False)] * len(weights), **exact).configure(
-        inference_rate=rate
-    )
+    net = dp.PCN(*stack(len(weights), 1, bias=False), **exact).configure(inference_rate=rate)
     net.load_state_dict({f"{index}.weight": [[w]] for index, w in enumerate(weights)})
     return net
 
@@ -100,7 +98,7 @@ def test_a_linear_network_reaches_its_closed_form(exact):
 
 @pytest.mark.parametrize("steps", [1, 2, 3])
 def test_the_wavefront_carries_backprops_gradient(steps, device):
-    layers = [dp.Linear(5, 5), *[dp.TanH(), dp.Linear(5, 5)] * 4]
+    layers = [dp.Linear(5, 5), *stack(4, 5, dp.TanH())]
     net = dp.PCN(*layers, dtype="float64", device=device).configure(seed=0, inference_rate=0.1)
     X, Y = np.random.default_rng(0).normal(size=(2, 3, 5))
     model = torch.nn.Sequential(

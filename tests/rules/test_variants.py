@@ -7,9 +7,10 @@ import pytest
 
 import deepity as dp
 from tests.support.compare import assert_close, assert_identical
+from tests.support.graphs import stack
 from tests.support.pc_reference import ChainReference
 
-LAYERS = dp.Linear(5, 6), *(dp.TanH(), dp.Linear(6, 6)) * 2, dp.TanH(), dp.Linear(6, 3)
+LAYERS = dp.Linear(5, 6), *stack(2, 6, dp.TanH()), dp.TanH(), dp.Linear(6, 3)
 X = np.random.default_rng(0).normal(size=(7, 5))
 Y = np.eye(3)[[0, 1, 2, 2, 1, 0, 1]]
 

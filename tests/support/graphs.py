@@ -53,6 +53,11 @@ def with_delays(graph, seed):
     return graph
 
 
+def stack(depth, width, *before, bias=True):
+    """`depth` square layers, each after the layers `before`."""
+    return [x for _ in range(depth) for x in (*before, dp.Linear(width, width, bias))]
+
+
 def ladder(depth, width=4, error=None):
     """Layers "h1" to "h<depth>", each feeding back to the one below."""
     graph, names = dp.Graph().node("x", width), [f"h{i}" for i in range(1, depth + 1)]

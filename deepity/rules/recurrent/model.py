@@ -29,8 +29,10 @@ from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Influence
+from deepity.graphs.signals import Signals
 from deepity.graphs.wiring import Wiring
 from deepity.rules.delays import Slot, aged, slots_for
+from deepity.rules.energies import Energy, Gaussian
 from deepity.rules.model import Model
 from deepity.rules.options import Options
 from deepity.rules.terms import Term, terms_of
@@ -74,10 +76,39 @@ def _check(wiring: Wiring) -> None:
             raise ValueError(f"{name!r} is given as an input, so it cannot be an output too.")
         if node.prior is not None:
             raise ValueError(f"Node {name!r} has a prior, which only a PCN can use.")
+    if wiring.is_new:
+        _check_nothing_is_ignored(wiring)
+
+
+def _check_nothing_is_ignored(wiring: Wiring) -> None:
+    """Only outputs are scored, so elsewhere an energy or a weight must change the state."""
+    for term in terms_of(wiring):
+        name = term.node
+        if name in wiring.outputs:
+            continue
+        is_given = name in wiring.inputs
+        if term.energy != Gaussian() and (is_given or not _has_link(term.energy)):
+            raise ValueError(
+                f"energy= on {name!r} would do nothing, since a feedback network scores only its "
+                "outputs. Drop it, or make the node an output."
+            )
+        if term.weight != 1 and (is_given or len(wiring.errors_of(name)) == 1):
+            raise ValueError(
+                f"weight= on edge {wiring.edges_into(name, term.error)[0].name!r} would do "
+                f"nothing: a feedback network uses it to average separate predictions of {name!r}, "
+                "or to weigh an output's loss. To scale the signal, put Function(lambda x: "
+                f"{term.weight:g} * x) on the edge."
+            )
+
+
+def _has_link(energy: Energy) -> bool:
+    """Whether its prediction is a function of the drive, such as a softmax, and not the drive."""
+    return type(energy).prediction is not Energy.prediction
 
 
 class FeedbackModel(Model[Options]):
     has_implicit_states = False
+    overwrites_states = True
     influences = staticmethod(influences)
 
     @cached_property
@@ -230,9 +261,11 @@ class _Step:
     ) -> None:
         self.model, self.wiring, self.given = model, model.wiring, given
         self.loop, self.stored, self.weights = loop, stored, model.wiring.weights()
-        self.states = {name: _pushed(given, name, self._fed(name)) for name in self.wiring.inputs}
-        for name in model.schedule.order:
-            self.states[name] = _pushed(given, name, self._new_value(name))
+        self.signals = Signals(self.wiring, self._read, self.weights)
+        self.states: Tensors = {}
+        for name in (*self.wiring.inputs, *model.schedule.order):
+            value = self._fed(name) if name in self.wiring.inputs else self._new_value(name)
+            self.states[name] = self.signals.intact(name, _pushed(given, name, value))
         self.following = {slot: self.states[slot.node] for slot in stored} | aged(stored)
 
     def loss(self, name: str) -> Tensor:
@@ -258,7 +291,7 @@ class _Step:
         return reduce(Tensor.__add__, parts)
 
     def _drive(self, term: Term) -> Tensor:
-        return self.wiring.drive(term.node, self._read, self.weights, term.error)
+        return self.signals.drive(term.node, term.error)
 
     def _read(self, edge: Edge) -> Tensor:
         lag = self.model.lag(edge)

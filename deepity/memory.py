@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-import os
 from functools import cache
-from pathlib import Path
 
-CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+import proclimits
 
 
 def require_memory(what: str, size: int, repair: str) -> None:
@@ -21,9 +19,6 @@ def require_memory(what: str, size: int, repair: str) -> None:
 
 @cache
 def memory_limit() -> float:
-    """The machine's memory in bytes, or its container's if that is less."""
-    if not hasattr(os, "sysconf"):
-        return math.inf  # Windows refuses such a request itself
-    stated = (path.read_text().strip() for path in map(Path, CONTAINER_LIMITS) if path.exists())
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([machine, *(int(text) for text in stated if text.isdigit())])
+    """The machine's memory in bytes, or that of its container or cluster job if that is less."""
+    budget = proclimits.get_memory_budget()
+    return budget.limit if budget else proclimits.get_machine_memory_bytes() or math.inf

@@ -1,15 +1,20 @@
 """Networks among threads and processes, and their use of memory."""
 
 import gc
+import multiprocessing
+import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import deepity as dp
-from deepity.backends.cpu import CPUBackend
+from deepity.backends.cpu import CPUBackend, cores
+from deepity.backends.cpu.threads import default_threads
+from deepity.memory import memory_limit
 from tests.support.compare import assert_identical
 from tests.support.processes import assert_succeeds
 from tests.support.variants import everything
@@ -65,11 +70,46 @@ def test_a_checkpoint_saved_during_training_is_of_one_step(tmp_path):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_repeat_a_seeded_run_bit_for_bit(method):
+    if method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"needs {method}")
     assert_succeeds("tests.support.workers", method)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_threads_follow_the_affinity_and_omp_num_threads():
     assert_succeeds("tests.support.workers", "threads", OMP_NUM_THREADS="1")
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "quota", "variables", "expected"),
+    [
+        (8, 128, 128, {}, 8),
+        (16, 16, 2, {}, 2),
+        (16, 16, 2, {"OMP_NUM_THREADS": "16"}, 2),
+        (128, 128, 128, {}, 64),
+        (8, 8, 128, {"MPI_LOCALNRANKS": "8"}, 1),
+        (8, 128, 8, {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 1),
+        (4, 32, 128, {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 4),
+        (8, 8, 8, {"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, 2),
+        (2, 2, 2, {"MPI_LOCALNRANKS": "3"}, 1),
+        (8, 8, 8, {"MPI_LOCALNRANKS": "8", "OMP_NUM_THREADS": "2"}, 2),
+    ],
+)
+def test_threads_keep_to_a_ranks_share_of_the_cores_and_the_quota(
+    own, launchers, quota, variables, expected, monkeypatch
+):
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr(cores, "_affinity", lambda other: set(range(launchers if other else own)))
+    monkeypatch.setattr("os.getppid", lambda: 7)
+    monkeypatch.setattr("proclimits.get_cpu_limit", lambda: quota - 0.5)
+    monkeypatch.setattr(cores, "_quota", cores._quota.__wrapped__)
+    assert default_threads() == expected
+
+
+def test_a_jobs_memory_limit_comes_before_the_machines(monkeypatch):
+    assert 2**28 < memory_limit() < 2**50
+    monkeypatch.setattr("proclimits.get_memory_budget", lambda: SimpleNamespace(limit=12345))
+    assert memory_limit.__wrapped__() == 12345
 
 
 def test_a_network_too_large_for_memory_is_refused_before_it_is_allocated(monkeypatch):

@@ -87,9 +87,9 @@ class _Run:
         with np.errstate(all="ignore"):
             for stage in program.stages:
                 self.loop(stage) if stage.loop else self.stage(stage)
-        for node in program.assignments:
-            if isinstance(node, ir.Variable):
-                self.workspace.variables[node.name] = self.values[node]
+        # All at once, so that Ctrl-C cannot come between two of them.
+        assigned = (x for x in program.assignments if isinstance(x, ir.Variable))
+        self.workspace.variables.update({x.name: self.values[x] for x in assigned})
         return {name: self.exported(node) for name, node in program.results.items()}
 
     def loop(self, stage: Stage) -> None:

@@ -13,10 +13,10 @@ from itertools import islice
 from typing import Any
 
 from deepity.errors import one_of, real_number, whole_number
+from deepity.interrupts import HeldInterrupt
 from deepity.runtime.inputs import Batch
 from deepity.runtime.ranks import ALONE, Ranks, TrainingStep, launched_ranks
 from deepity.training.feeds import Feed, IterableFeed, Shares, feed_of
-from deepity.training.interrupts import HeldInterrupt
 from deepity.training.lr_schedules import LRSchedule, as_lr_schedule
 from deepity.training.reports import Report, report_for
 from deepity.training.resuming import Bookmark, History, Place, require_same

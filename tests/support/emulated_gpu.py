@@ -60,7 +60,7 @@ class EmulatedDevice:
     def __init__(self, limits=H100, memory=2**32):
         self.limits, self.memory = limits, memory
         self.sources = set()
-        self.launches = self.graphs = 0
+        self.launches = self.graphs = self.waits = 0
 
     def empty(self, shape, dtype):
         size = math.prod(shape) * dtype.itemsize
@@ -101,6 +101,9 @@ class EmulatedDevice:
         assert blocks > 0
         assert shared_bytes <= self.limits.shared_bytes
         assert kernel(blocks, shared_bytes, parameter), "It overran its shared memory."
+
+    def wait(self):
+        self.waits += 1
 
     def multiply(self, gemm):
         x, y, result, rows, columns, depth, dtype, _ = gemm

@@ -11,9 +11,9 @@ def run_module(module, *arguments, launcher=(), **variables):
     return subprocess.run(
         [*launcher, sys.executable, "-m", module, *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | variables,
+        env=os.environ | {"PYTHONUTF8": "1"} | variables,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=300,
     )
 

@@ -6,11 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from deepity.backends.cpu.emitter import Emitter, Int
+from deepity.backends.cpu.emitter import I64, WORD, Emitter, Int
 from deepity.backends.cpu.layout import View
 
 MAX_CHUNK_ROWS = 160
 SCRATCH_BYTES = MAX_CHUNK_ROWS * 5 * 64
+
+
+def load_shared(e: Emitter, address: Int, offset: int = 0) -> Int:
+    """A word that another thread may change."""
+    pointer = e.pointer(address, offset)
+    return Int(e.builder, e.builder.load_atomic(pointer, "acquire", WORD, typ=I64))
 
 
 class Context(NamedTuple):
@@ -29,10 +35,14 @@ class Context(NamedTuple):
     # Every other call takes the weights in reverse, so that it starts on those still in cache.
     backwards: Any
     weights_changed: Any  # since this program's last call
+    stop: Any  # the address of a word that is set to abandon the call
 
     @classmethod
     def load(cls, e: Emitter, address: Int) -> Context:
         return cls._make(e.load_word(address, index) for index in range(len(cls._fields)))
+
+    def goes_on(self, e: Emitter) -> Int:
+        return load_shared(e, self.stop).equals(0)
 
     def frames(self, framed: Int) -> tuple[Int, Int]:
         """The range that a sum over the batch covers: every frame, or just the current one."""
@@ -73,7 +83,7 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
     start, stop = (
         (total * (context.part + end) + context.parts - 1) // context.parts for end in (0, 1)
     )
-    with e.loop(start, stop) as turn:
+    with e.loop(start, stop) as turn, e.when(context.goes_on(e)):
         job = (shared & (context.backwards > 0)).select(start + stop - 1 - turn, turn)
         place, number = job // chunks, job % chunks
         done = number * grid.chunk_rows

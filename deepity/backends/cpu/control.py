@@ -34,6 +34,7 @@ def sequence(e: Emitter, call: Int, /, commands: Int, count: Int, independent: I
             (context.steps_done >= gate.first_step)
             & (steps_after >= gate.spare_steps)
             & (context.weights_changed >= gate.on_weights_alone)
+            & context.goes_on(e)
         ):
             e.invoke(command, call)
 
@@ -42,7 +43,9 @@ def repeat(e: Emitter, call: Int, /, command: Int, reverse: Int, running: View) 
     """Run `command` at each step, until the samples at `running` (if any) are all zero."""
     context = Context.load(e, call)
     done, active = e.variable(e.word(0)), e.variable(e.word(1))
-    with e.repeat_while(lambda: (done.value < context.steps) & (active.value > 0)):
+    with e.repeat_while(
+        lambda: (done.value < context.steps) & (active.value > 0) & context.goes_on(e)
+    ):
         step = (reverse > 0).select(context.steps - 1 - done.value, done.value)
         e.invoke(command, e.on_stack(context._replace(step=step, steps_done=done.value)))
         with e.when(running.address.differs(0)):
@@ -62,11 +65,6 @@ def sample_blocks(e: Emitter, call: Int, /, command: Int, most_samples: Int) -> 
     with e.loop(start, stop, rows) as first:
         block = context._replace(first=first, count=(stop - first).at_most(rows), part=0, parts=1)
         e.invoke(command, e.on_stack(block))
-
-
-def without_denormals(e: Emitter, call: Int, /, command: Int) -> None:
-    with denormals_flushed(e):
-        e.invoke(command, call)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, View
-from deepity.backends.cpu.threads import LOCKS, Cost, fork
+from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
 from deepity.compiler.ir.node import ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.fusion import Kernel
 from deepity.compiler.plan.hazards import levels
@@ -67,7 +67,8 @@ class Arranger:
         self.batch_split = Split.SAMPLES if split_samples else Split.CHUNKS
         self.threaded = threaded
 
-    def program(self, input_copies: Iterable[InputCopy]) -> Closure:
+    def program(self, input_copies: Iterable[InputCopy], cut: bool) -> list[Closure]:
+        """One command; or with `cut` two, of which the first changes no variable."""
         work: list[_Work] = []
         prepared = _of_variables_alone(self.binder.plan)
         for block in self.binder.plan.blocks:
@@ -79,7 +80,10 @@ class Arranger:
             cost = Cost(per_sample=input_copy.buffer.type.width // 2)
             copy = [(input_copy.command(self.binder.linker), Gate())]
             work.insert(first_use, _Work(copy, self.batch_split, cost, writes={input_copy.buffer}))
-        return self.closure(control.without_denormals, self._in_phases(work))
+        variables = {x for node, x in self.binder.buffers.items() if isinstance(node, Variable)}
+        update = next((i for i, x in enumerate(work) if x.writes & variables), len(work))
+        parts = [work[:update], work[update:]] if cut else [work]
+        return [self.closure(enter, self._in_phases(part)) for part in parts]
 
     def _kernel(self, kernel: Kernel, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))

@@ -6,7 +6,7 @@ import ctypes
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,23 +18,29 @@ from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
 from deepity.backends.cpu.phases import Arranger, least_split_samples
-from deepity.backends.cpu.threads import POOL
+from deepity.backends.cpu.threads import POOL, Cost
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.lifetimes import shared_storage
 from deepity.compiler.plan.plan import Plan
+from deepity.interrupts import interruptibly
 from deepity.memory import require_memory
 
 if TYPE_CHECKING:
     from deepity.backends.cpu.workspace import CPUWorkspace
 
 MOST_SIZES = 8  # of call, kept ready for one program
+LONG_CYCLES = 10**9  # as estimated, from which a call is run so that Ctrl-C can stop it
+KERNEL_CYCLES = 100  # to start one, however small
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Context(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in Context._fields)
+
+
+_NEVER_SET = ctypes.c_int64()
 
 
 class _Call(NamedTuple):
@@ -85,21 +91,15 @@ class CPURunner:
         for name, write in writers:
             write(arguments[name])
 
-        lock, preparing = POOL.in_use, (self.writes.count, command)
+        if POOL.size < self.threads:
+            POOL.hire(self.jit, self.threads)
+        preparing = self.writes.count, command
+        context.mailboxes = POOL.mailboxes
         context.backwards ^= 1
         context.weights_changed = executable.prepared != preparing
+        executable.prepared = None  # an interrupted call may leave them half made
         self.writes.count += self.updates
-        if self.threads > 1 and lock.acquire(blocking=False):
-            try:
-                if POOL.size < self.threads:
-                    POOL.hire(self.jit, self.threads)
-                context.mailboxes, context.threads = POOL.mailboxes, self.threads
-                run()
-            finally:
-                lock.release()
-        else:
-            context.threads = 1
-            run()
+        run()
         executable.prepared = preparing
 
         results = {}
@@ -140,7 +140,7 @@ class _Executable:
         }
         self.avoidable = dots.avoidable_transposes(plan)
         self.least_split_samples = least_split_samples(plan, self.buffers, threads)
-        self.commands: dict[Hashable, Closure] = {}
+        self.commands: dict[Hashable, list[Closure]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
 
     def call(self, sizes: Sizes) -> _Call:
@@ -154,19 +154,53 @@ class _Executable:
             for name, x in arrays(self.plan.program.arguments)
         ]
         readers = [(name, x.read) for name, x in arrays(self.plan.results)]
-        command, scratch = self._command(sizes.batch), self.scratch.ctypes.data
-        context = _Context(count=sizes.batch, steps=sizes.steps, parts=1, scratch=scratch)
-        run = partial(_Entry(command.function), command.address, ctypes.addressof(context))
-        return _Call(context, command.address, run, writers, readers, self)
+        context = _Context(count=sizes.batch, steps=sizes.steps, parts=1, threads=self.threads)
+        context.scratch, context.stop = self.scratch.ctypes.data, ctypes.addressof(_NEVER_SET)
+        is_long = self._cycles(sizes) >= LONG_CYCLES
+        commands = self._commands(sizes.batch, is_long)
+        run = partial(_run_long, context, *commands) if is_long else _bound(commands[0], context)
+        return _Call(context, commands[0].address, run, writers, readers, self)
 
-    def _command(self, batch: int) -> Closure:
+    def _cycles(self, sizes: Sizes) -> int:
+        once, each_step = (x.cycles(*sizes) for x in self._costs)
+        return int(once + sizes.steps * each_step)
+
+    @cached_property
+    def _costs(self) -> list[Cost]:
+        """Of the kernels outside loops, and of one step of those inside."""
+        binder = KernelBinder(Linker(self.jit), self.plan, self.buffers, frozenset())
+        totals = [Cost(), Cost()]
+        for block in self.plan.blocks:
+            is_loop = block.loop is not None
+            for kernel in block.kernels:
+                costs = totals[is_loop], binder.cost(kernel), Cost(KERNEL_CYCLES)
+                totals[is_loop] = Cost(*map(sum, zip(*costs, strict=True)))
+        return totals
+
+    def _commands(self, batch: int, is_long: bool) -> list[Closure]:
         split_samples = batch >= self.least_split_samples
         avoided = self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
-        if (split_samples, avoided) not in self.commands:
+        if (key := (split_samples, avoided, is_long)) not in self.commands:
             linker = Linker(self.jit)
             binder = KernelBinder(linker, self.plan, self.buffers, avoided)
             arranger = Arranger(binder, split_samples, self.threads > 1)
-            command = arranger.program(self.input_copies.values())
+            commands = arranger.program(self.input_copies.values(), cut=is_long)
             linker.link()
-            self.commands[split_samples, avoided] = command
-        return self.commands[split_samples, avoided]
+            self.commands[key] = commands
+        return self.commands[key]
+
+
+def _bound(command: Closure, context: _Context) -> Callable[[], None]:
+    return partial(_Entry(command.function), command.address, ctypes.addressof(context))
+
+
+def _run_long(context: _Context, work: Closure, update: Closure) -> None:
+    """`work` changes no variable, so an interrupt may abandon it. `update` is then never begun."""
+    own, stop = _Context.from_buffer_copy(context), ctypes.c_int64()
+
+    def run() -> None:
+        own.stop = ctypes.addressof(stop)
+        _bound(work, own)()
+
+    interruptibly(run, stop=lambda: setattr(stop, "value", 1))
+    _bound(update, context)()

@@ -11,8 +11,9 @@ import os
 import threading
 from typing import Any, NamedTuple
 
-from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
+from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, load_shared
 from deepity.backends.cpu.control import denormals_flushed
+from deepity.backends.cpu.cores import usable_cores
 from deepity.backends.cpu.emitter import I32, I64, VOID, WORD, Emitter, Int, Word
 from deepity.backends.cpu.jit import Closure, Jit, Linker
 
@@ -21,7 +22,8 @@ PART_CYCLES = 6_000  # the least work that repays handing over
 SPINS_BEFORE_SLEEP = 20_000  # a few hundred microseconds: longer than Python takes between calls
 NAP_MICROSECONDS = 50
 
-# A worker's mailbox: these words, then its context, and its scratch a page further on.
+# A worker's mailbox: these words, then its context, and its scratch a page further on. The first
+# mailbox has no worker, and its state tells whether a call is using the pool.
 _STATE, _COMMAND, _ASLEEP, _ALARM, _CONTEXT = (index * WORD for index in range(5))
 _SCRATCH = 4096
 _MAILBOX_BYTES = _SCRATCH + SCRATCH_BYTES + 4096 - SCRATCH_BYTES % 4096
@@ -29,18 +31,7 @@ _IDLE, _POSTED, _RUNNING = range(3)
 
 
 def default_threads() -> int:
-    """One for each core that this process may use, capped by OMP_NUM_THREADS."""
-    machine = os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    # MPI ranks on one machine share it.
-    ranks = _count_in("MPI_LOCALNRANKS") or _count_in("OMPI_COMM_WORLD_LOCAL_SIZE")
-    share = max(1, machine // ranks) if ranks else cores
-    return min(cores, MAX_THREADS, _count_in("OMP_NUM_THREADS") or share)
-
-
-def _count_in(variable: str) -> int:
-    first = os.environ.get(variable, "").split(",")[0].strip()
-    return int(first) if first.isdigit() else 0
+    return min(usable_cores(), MAX_THREADS)
 
 
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:
@@ -72,12 +63,16 @@ class Pool:
         self.forget_workers()
 
     def forget_workers(self) -> None:
-        self.in_use = threading.Lock()
+        self._hiring = threading.Lock()
         self.mailboxes, self.size = 0, 1  # which counts the caller
         self._workers: list[Closure] = []
 
     def hire(self, jit: Jit, threads: int) -> None:
-        """Make sure of enough workers for `threads` threads. The caller holds `in_use`."""
+        """Make sure of enough workers for `threads` threads."""
+        with self._hiring:
+            self._hire(jit, threads)
+
+    def _hire(self, jit: Jit, threads: int) -> None:
         if not self.mailboxes:
             # Never freed, since workers outlive the interpreter.
             allocate = _python_api(
@@ -94,8 +89,8 @@ class Pool:
             worker = linker.closure(work, mailbox, LOCKS)
             linker.link()
             self._workers.append(worker)
+            self.size += 1  # first, since a mailbox may lack a worker but must not have two
             start(worker.function, worker.address)
-            self.size += 1
 
 
 LOCKS = _Locks(
@@ -106,6 +101,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=POOL.forget_workers)
 
 
+def enter(e: Emitter, call: Int, /, command: Int) -> None:
+    """A call from Python. Taking the pool here means that no exception can leave it taken."""
+    context, threads = Context.load(e, call), e.variable(e.word(1))
+    with e.when(context.threads > 1):
+        is_free = _claim(e, context.mailboxes, _STATE, _IDLE, _RUNNING)
+        threads.value = is_free.select(context.threads, 1)
+    with denormals_flushed(e):
+        e.invoke(command, e.on_stack(context._replace(threads=threads.value)))
+    with e.when(threads.value > 1):
+        _publish(e, context.mailboxes, _STATE, _IDLE)
+
+
 def work(e: Emitter, /, mailbox: Int, locks: _Locks) -> None:
     with denormals_flushed(e), e.repeat_while(lambda: e.word(0).equals(0)):
         spins = e.variable(e.word(0))
@@ -114,11 +121,11 @@ def work(e: Emitter, /, mailbox: Int, locks: _Locks) -> None:
             _pause(e)
             # Claiming without looking first moves the cache line once instead of twice.
             with e.when(_claim(e, mailbox, _STATE, _POSTED, _RUNNING)):
-                e.invoke(_read(e, mailbox, _COMMAND), mailbox + _CONTEXT)
+                e.invoke(load_shared(e, mailbox, _COMMAND), mailbox + _CONTEXT)
                 _publish(e, mailbox, _STATE, _IDLE)
                 spins.value = e.word(0)
         _publish(e, mailbox, _ASLEEP, 1)
-        e.call(locks.wait, _read(e, mailbox, _ALARM), -1, 0)
+        e.call(locks.wait, load_shared(e, mailbox, _ALARM), -1, 0)
 
 
 class Cost(NamedTuple):
@@ -128,11 +135,14 @@ class Cost(NamedTuple):
     per_sample: Any = 0
     per_sample_step: Any = 0
 
+    def cycles(self, samples: Any, steps: Any) -> Any:
+        return self.fixed + samples * (self.per_sample + steps * self.per_sample_step)
+
 
 def fork(e: Emitter, call: Int, /, command: Int, cost: Cost, locks: _Locks) -> None:
     """Run `command` in as many parts as its cost repays, and wait for them all."""
     context = Context.load(e, call)
-    cycles = cost.fixed + context.count * (cost.per_sample + context.steps * cost.per_sample_step)
+    cycles = cost.cycles(context.count, context.steps)
     parts = (cycles // PART_CYCLES).at_most(context.threads).at_least(1)
     with e.loop(1, parts) as part:
         mailbox = context.mailboxes + part * _MAILBOX_BYTES
@@ -143,30 +153,27 @@ def fork(e: Emitter, call: Int, /, command: Int, cost: Cost, locks: _Locks) -> N
                 e.store(word, mailbox, _CONTEXT + index * WORD)
         e.store(command, mailbox, _COMMAND)
         _publish(e, mailbox, _STATE, _POSTED)
-        with e.when(_read(e, mailbox, _ASLEEP) > 0), e.when(_claim(e, mailbox, _ASLEEP, 1, 0)):
-            e.call(locks.release, _read(e, mailbox, _ALARM))
+        with (
+            e.when(load_shared(e, mailbox, _ASLEEP) > 0),
+            e.when(_claim(e, mailbox, _ASLEEP, 1, 0)),
+        ):
+            e.call(locks.release, load_shared(e, mailbox, _ALARM))
     e.invoke(command, e.on_stack(context._replace(part=0, parts=parts)))
     with e.loop(1, parts) as part:
         mailbox = context.mailboxes + part * _MAILBOX_BYTES
         with (
-            e.when(_read(e, mailbox, _STATE).equals(_POSTED)),
+            e.when(load_shared(e, mailbox, _STATE).equals(_POSTED)),
             e.when(_claim(e, mailbox, _STATE, _POSTED, _IDLE)),
         ):
             e.invoke(command, mailbox + _CONTEXT)
     with e.loop(1, parts) as part:
         mailbox = context.mailboxes + part * _MAILBOX_BYTES
         spins = e.variable(e.word(0))
-        with e.repeat_while(lambda: _read(e, mailbox, _STATE).differs(_IDLE)):
+        with e.repeat_while(lambda: load_shared(e, mailbox, _STATE).differs(_IDLE)):
             spins.value += 1
             _pause(e)
             with e.when(spins.value > SPINS_BEFORE_SLEEP):
                 e.call(locks.wait, locks.never, NAP_MICROSECONDS, 0)
-
-
-def _read(e: Emitter, mailbox: Int, field: int) -> Int:
-    return Int(
-        e.builder, e.builder.load_atomic(e.pointer(mailbox, field), "acquire", WORD, typ=I64)
-    )
 
 
 def _publish(e: Emitter, mailbox: Int, field: int, value: Word) -> None:

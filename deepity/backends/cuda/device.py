@@ -23,6 +23,7 @@ from deepity.backends.cuda.layout import THREADS
 from deepity.backends.cuda.routines import Limits
 from deepity.backends.cuda.source import OPTIONS
 
+_USE_CUDA_12 = 'run pip uninstall cupy-cuda13x, and then pip install "cupy-cuda12x[ctk]".'
 _DLPACK_GPU = (2, 13)  # plain and managed memory
 _LAUNCH_CONFIG = struct.Struct("7IPPI4x")
 # The one launch attribute: programmatic stream serialisation, which lets a kernel start early.
@@ -40,8 +41,8 @@ class Device:
         except runtime.CUDARuntimeError as error:
             raise RuntimeError(
                 f"CuPy finds no GPU that it can use ({error}). Check that nvidia-smi lists one, "
-                "that its CUDA version is at least CuPy's, and that CUDA_VISIBLE_DEVICES allows "
-                'it; or use device="cpu".'
+                'and that CUDA_VISIBLE_DEVICES allows it; or use device="cpu". If nvidia-smi '
+                f"shows CUDA 12 and CuPy is built for 13, {_USE_CUDA_12}"
             ) from error
         if not 0 <= index < count:
             choices = ", ".join(f'"cuda:{each}"' for each in range(count))
@@ -123,6 +124,9 @@ class Device:
         if status := self._launch(config, kernel.ptr, ctypes.c_char_p(parameter), None):
             raise cupy.cuda.driver.CUDADriverError(status)
 
+    def wait(self) -> None:
+        self._stream.synchronize()
+
     def multiply(self, gemm: Gemm) -> None:
         self._blas.multiply(gemm, self._stream.ptr)
 
@@ -166,6 +170,12 @@ def _driver() -> ctypes.CDLL:
 def _capabilities(index: int) -> tuple[Limits, bool]:
     """A GPU's limits, and whether its kernels can start early within a graph."""
     gpu = runtime.getDeviceProperties(index)
+    # A new driver shows CUDA 13 even on a GPU that CUDA 13 cannot compile for.
+    if (gpu["major"], gpu["minor"]) < (7, 5) and runtime.runtimeGetVersion() >= 13000:
+        raise RuntimeError(
+            f"GPU {index} has compute capability {gpu['major']}.{gpu['minor']}, but CuPy is built "
+            f"for CUDA 13, which needs 7.5. Whatever nvidia-smi shows, {_USE_CUDA_12}"
+        )
     limits = Limits(gpu["multiProcessorCount"], gpu["sharedMemPerBlockOptin"], gpu["major"] >= 8)
     return limits, gpu["major"] >= 9 and runtime.driverGetVersion() >= 12030
 

@@ -29,11 +29,13 @@ from deepity.compiler.ir.tables import Table, Window
 from deepity.compiler.plan.lifetimes import Order, shared_storage
 from deepity.compiler.plan.plan import Block, Plan
 from deepity.compiler.trace.structured import outer
+from deepity.interrupts import HeldInterrupt
 
 if TYPE_CHECKING:
     from deepity.backends.cuda.device import Device
 
 STEPS_BETWEEN_LOOKS = 16  # at whether any sample is still running
+STEPS_PER_LAUNCH = 2048  # of a persistent loop, since Ctrl-C cannot stop a launch
 MEMORY_ADVICE = 'Use a smaller batch or network, free some of its memory, or use device="cpu".'
 _LAUNCH = struct.Struct("2Q6I")  # as in launches.cuh
 _PER_SAMPLE = Type(Kind.BATCH, 1, 1)
@@ -109,16 +111,24 @@ class Executable:
         return self.device.address(self.buffers[buffer])
 
     def run(self, sizes: Sizes) -> None:
-        """Queue every launch."""
-        for block, launches in self._blocks:
-            looping = block.loop is not None and not _is_persistent(launches)
-            running = self._running(block) if looping else None
-            for done in range(sizes.steps if looping else 1):
-                for launch in launches:
-                    self._launch(launch, block, sizes, done)
-                looks = running is not None and (done + 1) % STEPS_BETWEEN_LOOKS == 0
-                if looks and not self.device.download(running)[: sizes.batch].any():
+        """Queue every launch. Only the last block changes variables."""
+        *earlier, (last, launches) = self._blocks
+        for block, its_launches in earlier:
+            self._run_block(block, its_launches, sizes)
+        with HeldInterrupt():
+            self._run_block(last, launches, sizes)
+
+    def _run_block(self, block: Block, launches: list[_Launch], sizes: Sizes) -> None:
+        is_persistent, running = _is_persistent(launches), self._running(block)
+        stride = STEPS_PER_LAUNCH if is_persistent else 1
+        for done in range(0, sizes.steps if block.loop else 1, stride):
+            if done and (is_persistent or done % STEPS_BETWEEN_LOOKS == 0):
+                if running is not None and not self.device.download(running)[: sizes.batch].any():
                     break
+                if is_persistent:
+                    self.device.wait()
+            for launch in launches:
+                self._launch(launch, block, sizes, done)
 
     def _running(self, block: Block) -> Array | None:
         flags = block.running
@@ -130,7 +140,7 @@ class Executable:
         if isinstance(launch.form, Persistent):
             blocks = sizes.samples(launch.form.jobs[0].kernel.type)
             if launch.form.repeats:
-                repeats, flags = sizes.steps, self._running(block)
+                repeats, flags = min(sizes.steps - done, STEPS_PER_LAUNCH), self._running(block)
                 running = 0 if flags is None else self.device.address(flags)
         kernels = (job.kernel for job in launch.form.jobs)
         if repeats == 1 and not any(kernel.is_due(done, sizes.steps) for kernel in kernels):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from deepity.backends.base import Array
-from deepity.backends.cuda.executable import Executable
+from deepity.backends.cuda.executable import STEPS_PER_LAUNCH, Executable
 from deepity.backends.cuda.layout import THREADS, pitch
 from deepity.backends.cuda.source import MOST_MOVES, transfer_source
 from deepity.backends.sizes import Calls, Sizes
@@ -95,7 +95,8 @@ class _Call:
         self.most_in = max((port.count for port in ports), default=0)
         self.most_out = max((port.count for port in self.results), default=0)
         launches = executable.launches_per_step * sizes.steps
-        self.recordable = not executable.waits_for_the_host and launches <= MOST_GRAPH_LAUNCHES
+        is_short = launches <= MOST_GRAPH_LAUNCHES and sizes.steps <= STEPS_PER_LAUNCH
+        self.recordable = is_short and not executable.waits_for_the_host
         self.has_run = False
         self.replay: Callable[[], None] | None = None
 

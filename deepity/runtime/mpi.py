@@ -30,11 +30,13 @@ def world() -> MPIRanks:
     except (ImportError, RuntimeError) as error:
         raise ImportError(
             "An MPI launcher started this process, and training together needs mpi4py: "
-            "pip install 'deepity[mpi]'. To train apart, pass parallel=False to fit."
+            "pip install mpi4py, and mpich too if the machine has no MPI. To train apart, pass "
+            "parallel=False to fit."
         ) from error
     ranks = MPIRanks(Intracomm(MPI.COMM_WORLD.Dup()))
-    # A rank that died between two fits would otherwise leave the rest waiting for ever.
-    sys.excepthook = lambda kind, error, trace: ranks.abort(error)
+    if ranks.size > 1:
+        # A rank that died between two fits would otherwise leave the rest waiting for ever.
+        sys.excepthook = lambda kind, error, trace: ranks.abort(error)
     return ranks
 
 
@@ -106,6 +108,11 @@ class MPIRanks(Ranks):
     def _add_on_gpus(self, flat: Array) -> None:
         from cupy.cuda import get_current_stream, nccl
 
+        if not nccl.available:
+            raise ImportError(
+                "Training on several GPUs needs NCCL, which CuPy cannot load. On Linux, pip "
+                "install nvidia-nccl-cu13, or nvidia-nccl-cu12 beside cupy-cuda12x."
+            )
         real = nccl.NCCL_FLOAT64 if flat.dtype == np.float64 else nccl.NCCL_FLOAT32
         with flat.device:
             address, stream = flat.data.ptr, get_current_stream().ptr

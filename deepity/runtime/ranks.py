@@ -12,8 +12,10 @@ from deepity.compiler.ir.program import Program
 
 T = TypeVar("T")
 
-# How Hydra and Slurm, and Open MPI, tell a process the size of its job.
+# How Hydra and Slurm's PMI, and Open MPI, tell a process the size of its job.
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+# PMIx does not, but Slurm then does. On their own, these do not mean that MPI can start.
+SLURM_SIZE_VARIABLES = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 
 
 class Share(NamedTuple):
@@ -67,13 +69,35 @@ class TrainingStep(NamedTuple):
 
 
 def launched_ranks() -> Ranks:
-    """All of the job's ranks if an MPI launcher started this process, and otherwise `ALONE`."""
-    sizes = [os.environ[name] for name in SIZE_VARIABLES if name in os.environ]
-    if sizes[:1] == ["1"] or not (sizes or "PMIX_RANK" in os.environ):
+    """All of the job's ranks if an MPI launcher started several, and otherwise `ALONE`."""
+    launched = _launched_size()
+    if launched == 1:
         return ALONE
     from deepity.runtime.mpi import world
 
-    return world()
+    ranks = world()
+    if launched not in (None, ranks.size):
+        raise RuntimeError(
+            f"The launcher started {launched} processes, but MPI has joined {ranks.size}: mpi4py "
+            "has loaded another MPI than the launcher's. Use the mpiexec that came with that one, "
+            "or uninstall it (pip uninstall mpich) to use the cluster's. To train apart, pass "
+            "parallel=False to fit."
+        )
+    return ranks
+
+
+def _launched_size() -> int | None:
+    """How many processes the launcher says that it started, or None if only MPI can tell."""
+
+    def stated(names: tuple[str, ...]) -> list[int]:
+        return [int(x) for name in names if (x := os.environ.get(name, "")).isdecimal()]
+
+    if sizes := stated(SIZE_VARIABLES):
+        return max(sizes)  # one launcher may run within another's single task
+    if "PMIX_RANK" not in os.environ:
+        return 1
+    may_have_others = "PMIX_NAMESPACE" in os.environ or os.environ["PMIX_RANK"] != "0"
+    return next(iter(stated(SLURM_SIZE_VARIABLES)), None if may_have_others else 1)
 
 
 def mpi_rank() -> int:

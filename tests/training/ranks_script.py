@@ -18,7 +18,7 @@ RANK, plain = dp.mpi_rank(), VARIANTS["noisy"][0]
 
 def check(network, shared, alone=None):
     """Every rank but the first starts from other weights, which must be replaced."""
-    together, lone = network(seed=RANK, dtype="float64"), network(dtype="float64")
+    together, lone = network(seed=None if RANK else 0, dtype="float64"), network(dtype="float64")
     history = together.fit(**shared, **QUIET)
     assert_close(
         untimed(history), untimed(lone.fit(**alone or shared, **QUIET, parallel=False)), 1e-9

@@ -35,11 +35,21 @@ class CUDABackend(Backend):
         try:
             from deepity.backends.cuda.device import Device
         except ImportError as error:
-            raise ImportError(
-                f'device="cuda" needs CuPy ({error}). Run pip install "cupy-cuda13x[ctk]", or '
-                '"cupy-cuda12x[ctk]" if nvidia-smi shows CUDA 12.'
-            ) from error
+            raise ImportError(f'device="cuda" needs CuPy ({error}). {_cupy_repair()}') from error
         return (CUDAWorkspace if self.fuse else CuPyInterpreter)(Device(self.index), dtype)
+
+
+def _cupy_repair() -> str:
+    """Every build of CuPy unpacks into the same folder, so adding a second breaks both."""
+    from importlib.metadata import packages_distributions
+
+    choice = (
+        'pip install "cupy-cuda13x[ctk]"; or "cupy-cuda12x[ctk]" if nvidia-smi shows CUDA 12, or '
+        "the GPU's compute capability is under 7.5 (as a V100's or a P100's is)."
+    )
+    if installed := " ".join(sorted(set(packages_distributions().get("cupy", ())))):
+        return f"What is installed does not load. Run pip uninstall {installed}, and then {choice}"
+    return f"Run {choice}"
 
 
 class _OnGPU(Workspace):

@@ -6,8 +6,9 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +18,8 @@ from numpy.typing import NDArray
 from deepity.memory import require_memory
 
 FORMAT, VERSION = "deepity", 1
+# Windows will not replace a file that is open, as a virus scanner's or a reader's briefly is.
+RETRY_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 FilePath: TypeAlias = "str | os.PathLike[str]"
 Description = dict[str, Any]
@@ -25,6 +28,10 @@ Arrays = dict[str, NDArray[Any]]
 
 class CheckpointError(ValueError):
     """A file that cannot be loaded. No network has been changed."""
+
+
+class FileInUseError(PermissionError):
+    """A file could not be replaced, and its new contents are in another beside it."""
 
 
 def write(path: FilePath, description: Description, arrays: Arrays) -> None:
@@ -115,6 +122,19 @@ def _replace(path: FilePath, contents: bytes) -> None:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        _rename(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _rename(draft: Path, target: Path) -> None:
+    for seconds in (0, *RETRY_SECONDS):
+        time.sleep(seconds)
+        with suppress(PermissionError):
+            draft.replace(target)
+            return
+    kept = draft.replace(target.with_stem(f"{target.stem}.unsaved"))
+    raise FileInUseError(
+        f"Cannot replace {str(target)!r}: another program has it open, or it is another user's. "
+        f"The new checkpoint is in {str(kept)!r}."
+    )

@@ -13,11 +13,15 @@ from numpy.typing import NDArray
 Folder = str | os.PathLike[str]
 Split = tuple[NDArray[np.float32], NDArray[np.int64]]
 
+TIMEOUT_SECONDS = 30  # of silence from the server
+TORCHVISION_FOLDERS = {"mnist": "MNIST/raw", "fashion-mnist": "FashionMNIST/raw"}
+
 
 def local_copy(dataset: str, name: str, root: Folder | None) -> Path | None:
-    """The file in `root` (or DEEPITY_DATA) or in its folder `dataset`, if it is there."""
+    """The file in `root` (or DEEPITY_DATA), in its folder `dataset`, or in torchvision's."""
     root = os.environ.get("DEEPITY_DATA") if root is None else root
-    places = [Path(root, dataset, name), Path(root, name)] if root else []
+    folders = dataset, TORCHVISION_FOLDERS.get(dataset, ""), "", "raw"
+    places = [Path(root, folder, name) for folder in folders] if root else []
     return next(filter(Path.is_file, map(Path.expanduser, places)), None)
 
 
@@ -26,7 +30,14 @@ def download(dataset: str, name: str, url: str, checksum: str) -> Path:
     import pooch
 
     cache = pooch.os_cache("deepity") / dataset
-    return Path(pooch.retrieve(url + name, f"md5:{checksum}", name, cache))
+    downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT_SECONDS)
+    try:
+        return Path(pooch.retrieve(url + name, f"md5:{checksum}", name, cache, None, downloader))
+    except OSError as error:
+        raise OSError(
+            f"Cannot download {url + name} ({error}). Try again, or fetch it on another machine "
+            "and name its folder in root= or DEEPITY_DATA."
+        ) from error
 
 
 def md5(contents: bytes) -> str:

@@ -74,7 +74,7 @@ def mnist(root: Folder | None = None) -> tuple[Split, Split]:
     """MNIST, by Yann LeCun, Corinna Cortes and Christopher Burges (CC BY-SA 3.0).
 
     Images are (N, 784) and labels are class indices. It is read from `root` or DEEPITY_DATA if
-    it is there, and otherwise downloaded to a cache.
+    it is there, also as torchvision leaves it, and otherwise downloaded to a cache.
     """
     return _load("mnist", MNIST_FILES, MNIST_URL, root)
 
@@ -103,7 +103,8 @@ def _load(
     others = {file.contents_md5 for file in (*MNIST_FILES, *FASHION_FILES) if file not in files}
 
     def read(file: IdxFile) -> NDArray[np.uint8]:
-        path = local_copy(dataset, file.name, root)
+        packed, plain = (local_copy(dataset, x, root) for x in (file.name, Path(file.name).stem))
+        path = packed or plain
         if path is None or md5(contents := _unpacked(path)) in others:
             path = download(dataset, file.name, url, file.published_md5)
             contents = _unpacked(path)
@@ -119,7 +120,7 @@ def _load(
 
 def _unpacked(path: Path) -> bytes:
     try:
-        return gzip.decompress(path.read_bytes())
+        return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise damaged(path, error) from error
 

@@ -2,9 +2,11 @@ import contextlib
 import copy
 import json
 import os
-import resource
 import signal
 import struct
+import sys
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import safetensors.numpy
 from safetensors import safe_open
 
 import deepity as dp
-from deepity.checkpoints.files import read, write
+from deepity.checkpoints.files import FileInUseError, read, write
 from tests.support.compare import assert_identical
 from tests.support.variants import VARIANTS, everything
 
@@ -92,8 +94,9 @@ def test_absurd_sizes_are_refused(path):
     description, arrays = read(path)
     path.write_bytes(struct.pack("<Q", 2**60) + b"{}")
     assert_refused(path, "damaged")
-    os.truncate(path, 2**42)  # sparse, so it takes no room
-    assert_refused(path, "GiB of memory")
+    if sys.platform != "win32":
+        os.truncate(path, 2**42)  # sparse, so it takes no room
+        assert_refused(path, "GiB of memory")
     for width in (10**6, 10**12):
         text = (
             json.dumps(description).replace("[5]", f"[{width}]").replace('_n": 5', f'_n": {width}')
@@ -164,6 +167,8 @@ def test_optimiser_state_of_the_wrong_shape_never_reaches_a_kernel(path):
 
 
 def test_a_full_disk_leaves_the_earlier_file_whole(path):
+    import resource
+
     earlier, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     net = VARIANTS["DKPPCN"][0]()
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
@@ -177,6 +182,47 @@ def test_a_full_disk_leaves_the_earlier_file_whole(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.fixture
+def held_open(path, monkeypatch):
+    """As on Windows, `path` cannot be replaced until so many waits have gone by."""
+
+    def hold(waits):
+        waited, replace = [], Path.replace
+
+        def refuse(draft, target):
+            if target.name == path.name and len(waited) <= waits:
+                raise PermissionError(13, "Access is denied")
+            return replace(draft, target)
+
+        monkeypatch.setattr("time.sleep", waited.append)
+        monkeypatch.setattr(Path, "replace", refuse)
+
+    return hold
+
+
+def test_saving_waits_for_a_reader(path, held_open):
+    held_open(waits=3)
+    assert_identical(everything(saved("DKPPCN", path)), everything(dp.load(path)))
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_file_that_stays_open_loses_neither_checkpoint(path, held_open):
+    net, before = VARIANTS["DKPPCN"][0](), path.read_bytes()
+    held_open(waits=99)
+    with pytest.raises(FileInUseError, match=r"has it open.*net\.unsaved\.safetensors"):
+        net.save(path)
+    assert path.read_bytes() == before
+    assert_identical(everything(dp.load(path.with_stem("net.unsaved"))), everything(net))
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows locks an open file")
+def test_saving_outlasts_a_real_reader(path):
+    with path.open("rb") as reader:
+        threading.Timer(0.3, reader.close).start()
+        assert_identical(everything(saved("DKPPCN", path)), everything(dp.load(path)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX links and permissions")
 def test_saving_keeps_a_link_and_the_files_permissions(path):
     link = path.with_name("latest")
     link.symlink_to(path)
@@ -188,7 +234,8 @@ def test_saving_keeps_a_link_and_the_files_permissions(path):
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     network, data = VARIANTS["PCN"]
     first, second = (network().fit(**data, checkpoint="~/net", progress=False) for _ in range(2))

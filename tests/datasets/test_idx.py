@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -46,14 +47,38 @@ def test_deepity_data_may_name_the_folder_or_its_parent(name, site, monkeypatch,
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.parametrize("unpacked", [False, True])
+@pytest.mark.parametrize(
+    ("name", "theirs"), [("mnist", "MNIST"), ("fashion-mnist", "FashionMNIST")]
+)
+def test_torchvisions_copy_is_found(name, theirs, unpacked, site, monkeypatch, tmp_path):
+    raw = tmp_path / "data" / theirs / "raw"
+    shutil.move(site / name, raw)
+    for path in list(raw.iterdir()) * unpacked:
+        path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
+        path.unlink()
+    for folder in (raw, *raw.parents[:2]):
+        monkeypatch.setenv("DEEPITY_DATA", str(folder))
+        assert_loads(name)
+
+
+def test_a_silent_server_is_given_up_on(monkeypatch):
+    monkeypatch.setattr("deepity.datasets.files.TIMEOUT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(idx, "MNIST_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/")
+        with pytest.raises(OSError, match=r"Cannot download .*timed out.*DEEPITY_DATA"):
+            dp.datasets.mnist()
+
+
 def test_one_data_set_is_not_taken_for_the_other(site, monkeypatch):
     monkeypatch.setenv("DEEPITY_DATA", str(site / "mnist"))
     assert_loads("fashion-mnist")
 
 
 @pytest.mark.parametrize("name", DATA)
-def test_a_download_is_cached(name, site):
+def test_a_download_is_cached(name, site, capsys):
     assert_loads(name)
+    assert "100%" in capsys.readouterr().err
     shutil.rmtree(site / name)
     assert_loads(name)
 

@@ -1,44 +1,72 @@
+# All but the emulated and GPU tests need only Python, so that they also run on Windows.
+VENV ?= .venv
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := $(VENV)/Scripts
+else
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := $(VENV)/bin
+endif
+PY := "$(BIN)/python"
+INSTALL = $(PY) -m pip install -q $(CONSTRAINTS)
+DONE = $(PY) -c "open('$@', 'w').close()"
 CUDA ?= 13
 WORKERS ?= 8
-GPU_TESTS = $(BIN)/python -m pytest -q --device cuda -m gpu
+GPU_TESTS = $(PY) -m pytest -q --device cuda -m gpu
 
-.PHONY: demo test bench test-gpu sanitize-gpu bench-gpu
+.PHONY: demo test lint pytest test-lowest test-arm test-nehalem docs bench
+.PHONY: test-gpu sanitize-gpu bench-gpu
 
-demo: .venv/base
-	$(BIN)/python examples/demo.py
+demo: $(VENV)/base
+	$(PY) examples/demo.py
 
-test: .venv/test
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2
+test: lint pytest
 
-bench: .venv/test
-	$(BIN)/python -m benchmarks $(ARGS)
+lint: $(VENV)/test
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	"$(BIN)/lint-imports" --no-cache
 
-test-gpu: .venv/gpu
+pytest: $(VENV)/test
+	$(PY) -m pytest -q -n 2 $(ARGS)
+
+test-lowest:
+	$(PYTHON) .ci/lowest.py build/lowest.txt
+	$(MAKE) pytest VENV=$(VENV)-lowest CONSTRAINTS="-c build/lowest.txt"
+
+test-arm test-nehalem: test-%: $(VENV)/test
+	PYTHON=$(BIN)/python .ci/emulate $* tests/backends/test_parity.py $(ARGS)
+
+docs: $(VENV)/docs
+	$(PY) -m mkdocs build --strict
+
+bench: $(VENV)/test
+	$(PY) -m benchmarks $(ARGS)
+
+test-gpu: $(VENV)/gpu
 	JAX_PLATFORMS=cpu $(GPU_TESTS) -n $(WORKERS) --dist worksteal $(ARGS)
 
 sanitize-gpu: sanitize-memcheck sanitize-racecheck sanitize-synccheck sanitize-initcheck
 
-sanitize-%: .venv/gpu
+sanitize-%: $(VENV)/gpu
 	JAX_PLATFORMS=cpu compute-sanitizer --tool $* --error-exitcode 1 \
 		$(GPU_TESTS) --no-memory-pool tests/backends/test_cuda_kernels.py
 
-bench-gpu: .venv/gpu
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+bench-gpu: $(VENV)/gpu
+	$(PY) -m benchmarks.gpu $(ARGS)
 
-.venv/base: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
-	touch $@
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
 
-.venv/test: .venv/base
-	$(BIN)/pip install -q -e ".[test]"
-	touch $@
+$(VENV)/base: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(INSTALL) -e .
+	$(DONE)
 
-.venv/gpu: .venv/test
-	$(BIN)/pip install -q -e ".[cuda$(CUDA)]" "jax[cuda$(CUDA)]"
-	touch $@
+$(VENV)/test $(VENV)/docs: $(VENV)/%: $(VENV)/base
+	$(INSTALL) -e ".[$*]"
+	$(DONE)
+
+$(VENV)/gpu: $(VENV)/test
+	$(INSTALL) -e ".[cuda$(CUDA)]" "jax[cuda$(CUDA)]"
+	$(DONE)

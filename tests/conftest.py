@@ -1,13 +1,47 @@
 import shutil
+import sys
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 
 import pytest
-import torch
 
 from deepity.compiler.pipeline import DEBUGGING
 from tests.support.emulated_gpu import EmulatedDevice, EmulatedGPU
 
-torch.set_num_threads(1)
+LACKING_ON_SOME_SYSTEMS = {"jax", "mpi4py", "resource", "torch"}
+
+with suppress(ModuleNotFoundError):
+    import torch
+
+    torch.set_num_threads(1)
 DEBUGGING.verifies = True
+
+
+@contextmanager
+def skipping_what_the_system_lacks():
+    try:
+        yield
+    except (ModuleNotFoundError, pytest.Collector.CollectError) as error:
+        name = getattr(error.__cause__ or error, "name", None)
+        if name in LACKING_ON_SOME_SYSTEMS and not find_spec(name):
+            pytest.skip(f"needs {name}", allow_module_level=True)
+        raise
+
+
+class SkippingModule(pytest.Module):
+    def collect(self):
+        with skipping_what_the_system_lacks():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return SkippingModule.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with skipping_what_the_system_lacks():
+        return (yield)
 
 
 def pytest_addoption(parser):
@@ -48,8 +82,8 @@ def cupy(device):
 
 @pytest.fixture
 def emulated():
-    if not shutil.which("g++"):
-        pytest.skip("needs g++, to build the CUDA kernels for the host")
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("needs Linux and g++, to build the CUDA kernels for the host")
     return EmulatedGPU(EmulatedDevice())
 
 

@@ -25,6 +25,8 @@ from deepity.compiler.ir.tables import ABSENT, Table, Window
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace import structured as st
 
+SUMMED_IN_TURN = 64
+
 
 class ArrayBackend(Backend):
     """Run networks on any array-API library, one operation at a time."""
@@ -181,7 +183,7 @@ class _Run:
             case st.max_columns:
                 return xp.max(x, axis=-1, keepdims=True)
             case st.sum_batch:
-                return xp.sum(x, axis=tuple(range(x.ndim - 2)))
+                return self.summed(xp.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:])))
             case st.sum_pool:
                 return xp.sum(self.windows(x, node.table), axis=-2)
             case st.max_pool:
@@ -203,6 +205,13 @@ class _Run:
                 taken = xp.sum(self.windows(elements, node.table), axis=-2)
                 return xp.reshape(taken, self.shape(node))
         return getattr(xp, node.op.base.name)(x, *others)  # the array API has the rest, by name
+
+    def summed(self, x: Array) -> Array:
+        """Along the first axis, by halves: NumPy adds rows in turn, and its rounding piles up."""
+        half = x.shape[0] // 2
+        if half < SUMMED_IN_TURN:
+            return self.xp.sum(x, axis=0)
+        return self.summed(x[:half, ...]) + self.summed(x[half:, ...])
 
     def numbered(self, count: int) -> Array:
         return self.workspace.asarray(np.arange(count)[:, None])

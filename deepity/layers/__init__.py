@@ -1,10 +1,30 @@
 """Layers: forward maths and initial weights."""
 
-from deepity.layers.activations import Function, GeLU, HardTanH, LeakyReLU, ReLU, Sigmoid, TanH
+from deepity.layers.activations import (
+    Function,
+    GeLU,
+    HardTanH,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    TanH,
+)
 from deepity.layers.base import Layer, Parameter
+from deepity.layers.blocks import Residual, Sequential
 from deepity.layers.convolutions import Convolution, ConvolutionTranspose
 from deepity.layers.linear import Linear
-from deepity.layers.pools import AvgPool, GlobalMaxPool, LocalResponseNorm, MaxPool
+from deepity.layers.norms import GroupNorm, LayerNorm, RMSNorm
+from deepity.layers.pools import (
+    AvgPool,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    LocalResponseNorm,
+    MaxPool,
+    Upsample,
+)
 from deepity.layers.reshaping import Flatten, Reshape
 
 __all__ = [
@@ -14,16 +34,26 @@ __all__ = [
     "Flatten",
     "Function",
     "GeLU",
+    "GlobalAvgPool",
     "GlobalMaxPool",
+    "GroupNorm",
     "HardTanH",
     "Layer",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LocalResponseNorm",
     "MaxPool",
     "Parameter",
+    "RMSNorm",
     "ReLU",
     "Reshape",
+    "Residual",
+    "Sequential",
+    "SiLU",
     "Sigmoid",
+    "Softmax",
+    "Softplus",
     "TanH",
+    "Upsample",
 ]

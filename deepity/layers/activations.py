@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.tensor import Tensor
+from deepity.errors import one_of
 from deepity.layers.base import Layer
 
 
@@ -68,7 +69,43 @@ class HardTanH(Layer):
 
 @dataclass(frozen=True)
 class GeLU(Layer):
-    """x Phi(x), where Phi is the normal distribution function: the exact form."""
+    """x Phi(x), where Phi is the normal distribution function, or its "tanh" approximation."""
+
+    approximate: str = "none"
+
+    def __post_init__(self) -> None:
+        one_of("approximation", self.approximate, ("none", "tanh"))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.approximate == "tanh":
+            return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
+
+    def __repr__(self) -> str:
+        return "GeLU()" if self.approximate == "none" else "GeLU(approximate='tanh')"
+
+
+@dataclass(frozen=True)
+class SiLU(Layer):
+    """x sigmoid(x)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * ops.sigmoid(x)
+
+
+@dataclass(frozen=True)
+class Softplus(Layer):
+    """log(1 + exp(x))."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.softplus(x)
+
+
+@dataclass(frozen=True)
+class Softmax(Layer):
+    """exp(x), scaled to sum to 1 along `axis`. Axis 0 is the batch, so channels are axis 1."""
+
+    axis: int = -1
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.softmax(x, self.axis)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,17 +21,27 @@ Initializer = Callable[[np.random.Generator, Shape], NDArray[Any]]
 class Parameter:
     """An array that a layer learns, and how it starts: `init(rng, shape)`.
 
-    Only weights decay, and only they follow `configure(dist=...)`.
+    Only weights decay, and only they follow `configure(dist=...)`. Where `mask` is False the
+    array is zero, however it was drawn or loaded.
     """
 
     shape: Shape
     init: Initializer
     is_weight: bool = True
     fan_in: int = 1
+    mask: NDArray[np.bool_] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple) or self.shape:
             object.__setattr__(self, "shape", shape_of("A parameter's size", self.shape))
+
+    def masked(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values if self.mask is None else np.where(self.mask, values, 0)
+
+    @classmethod
+    def constant(cls, shape: Shape, value: float) -> Parameter:
+        """Starts at `value`, as a norm's gain does, and does not decay."""
+        return cls(shape, lambda rng, shape: np.full(shape, value), is_weight=False)
 
     @classmethod
     def weight(cls, shape: Shape, fan_in: int, fan_out: int) -> Parameter:
@@ -61,6 +71,11 @@ class Layer(ABC):
     @property
     def input_shape(self) -> Shape | None:
         """The shape of one input sample, if the layer fixes it."""
+        return None
+
+    @property
+    def feature_axis(self) -> int | None:
+        """The axis of a batch along which its weights put their outputs, if they make one."""
         return None
 
     def parameters(self, shape: Shape) -> dict[str, Parameter]:

@@ -21,6 +21,8 @@ class _Convolution(Layer):
     pad_w: int = 0
     bias: bool = True
 
+    feature_axis = 1
+
     def __post_init__(self) -> None:
         for name in ("out_channels", "kernel_h", "kernel_w", "stride_h", "stride_w"):
             whole_number(f"{type(self).__name__}'s {name}", getattr(self, name))

@@ -25,6 +25,8 @@ class Linear(Layer):
     bias: bool = True
     mask: Any = None
 
+    feature_axis = -1
+
     def __post_init__(self) -> None:
         whole_number("Linear's in_n", self.in_n)
         whole_number("Linear's out_n", self.out_n)
@@ -42,7 +44,9 @@ class Linear(Layer):
         weight = Parameter.weight((self.out_n, self.in_n), self.in_n, self.out_n)
         if self.mask is not None:
             dense = weight.init
-            weight = replace(weight, init=lambda rng, shape: dense(rng, shape) * self.mask)
+            weight = replace(
+                weight, init=lambda rng, shape: dense(rng, shape) * self.mask, mask=self.mask
+            )
         bias = {"bias": Parameter.bias((self.out_n,), self.in_n)} if self.bias else {}
         return {"weight": weight, **bias}
 

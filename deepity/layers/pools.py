@@ -7,9 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.images import Sizes, avg_pool2d, channels_of, conv2d, max_pool2d, pair
+from deepity.compiler.trace.images import (
+    Sizes,
+    avg_pool2d,
+    channels_of,
+    conv2d,
+    max_pool2d,
+    pair,
+    pixels_at,
+)
 from deepity.compiler.trace.tensor import Tensor
-from deepity.errors import real_number, whole_number
+from deepity.errors import one_of, real_number, whole_number
 from deepity.layers.base import Layer
 from deepity.memory import require_memory
 
@@ -53,6 +61,44 @@ class GlobalMaxPool(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return max_pool2d(x, x.dims[1:]).reshape(None, -1)
+
+
+@dataclass(frozen=True)
+class GlobalAvgPool(Layer):
+    """The mean of each channel: (channels, height, width) becomes (channels,)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        channels_of(x.dims)
+        return ops.mean(x, (2, 3))
+
+
+@dataclass(frozen=True)
+class Upsample(Layer):
+    """Each side of an image, `scale` times as long: "nearest" repeats pixels, and "bilinear"
+    interpolates between their centres, as PyTorch does with align_corners=False."""
+
+    scale: Sizes
+    mode: str = "nearest"
+
+    def __post_init__(self) -> None:
+        pair("Upsample's scale", self.scale)
+        one_of("mode", self.mode, ("nearest", "bilinear"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        channels_of(x.dims)
+        sides = list(zip(x.dims[1:], pair("scale", self.scale), strict=True))
+        if self.mode == "nearest":
+            return pixels_at(x, *(np.arange(side * scale) // scale for side, scale in sides))
+        for axis, (side, scale) in enumerate(sides):
+            centres = np.clip((np.arange(side * scale) + 0.5) / scale - 0.5, 0, side - 1)
+            lines = [np.arange(n) for n in x.dims[1:]]
+            before, after = (
+                pixels_at(x, *lines[:axis], rounded(centres).astype(int), *lines[axis + 1 :])
+                for rounded in (np.floor, np.ceil)
+            )
+            share = np.expand_dims(centres % 1, 1 - axis)
+            x = before * (1 - share) + after * share
+        return x
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from deepity import ops
+from deepity.compiler.autodiff.gradients import backward
 from deepity.compiler.ir.node import tracing
 from deepity.compiler.ir.tables import Window
 from deepity.compiler.trace import structured
@@ -16,6 +17,7 @@ from tests.support.compare import TOLERANCE, assert_close
 from tests.support.programs import evaluate, with_gradients
 
 ROWS = 7
+WHOLE = np.array([-1.0, 0, 1, 2, 3, 2])
 TABLE = np.arange(19.0)
 
 
@@ -48,6 +50,14 @@ CASES = {
     "powers": same(lambda x: (x * x + 1) ** -2 + (x * x + 1) ** 0.3 + x**0, (5,)),
     "powers of zero": same(
         lambda x, p: (x * (x > 0)) ** 1.5 + (x * (x > 0)) ** (p * p + 1), (9,), (9,)
+    ),
+    "an array of powers": (
+        lambda x: x**WHOLE + abs(x) ** (WHOLE / 4) + (x * (x > 0)) ** abs(WHOLE) + (WHOLE + 3) ** x,
+        lambda x: (
+            x ** (p := torch.tensor(WHOLE)) + abs(x) ** (p / 4) + x.relu() ** abs(p) + (p + 3) ** x
+        ),
+        [(6,)],
+        (),
     ),
     "one-sided clip": (
         lambda x: ops.clip(x, 0.1, None) + ops.clip(x, max=0.5),
@@ -149,6 +159,16 @@ def test_functions_are_accurate_over_their_whole_range(name, dtype, backend):
     expected = getattr(torch, name)(torch.tensor(x).double()).to(getattr(torch, dtype)).numpy()
     floor = 4 * limits.eps if name == "erf" else 4 * limits.tiny
     np.testing.assert_allclose(y, expected, rtol=4 * limits.eps, atol=floor)
+
+
+def test_a_sum_over_a_million_samples_keeps_its_digits(backend):
+    def gradients(x, weight, bias):
+        return backward([(x @ weight + bias, 0.1)], {"weight": weight, "bias": bias})
+
+    x, shared = np.ones((10**6 + 1, 2)), [np.ones((2, 3)), np.ones(3)]
+    sums = evaluate(backend, gradients, [x], shared, "float32")
+    np.testing.assert_allclose(sums["bias"], 0.1 * len(x), rtol=2e-6)
+    np.testing.assert_allclose(sums["weight"], 0.1 * len(x), rtol=5e-5)
 
 
 def test_noise_is_standard_normal_and_the_same_on_every_back_end(device):

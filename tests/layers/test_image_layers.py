@@ -7,8 +7,7 @@ import deepity as dp
 from deepity.compiler.trace import images
 from deepity.runtime.devices import backend_for
 from tests.support.compare import TOLERANCE, assert_close
-from tests.support.programs import evaluate, with_gradients
-from tests.support.torch_layers import torch_layer
+from tests.support.torch_layers import compare
 
 CASES = [
     (dp.Convolution(5, 3, 3, pad_h=1, pad_w=1), (1, 7, 9)),
@@ -27,24 +26,13 @@ CASES = [
     (dp.LocalResponseNorm(5), (19, 3, 2)),
     (dp.LocalResponseNorm(4, alpha=2.0, beta=0.5, k=0.3), (7, 2, 3)),
     (dp.LocalResponseNorm(9, alpha=1.0, beta=1.0), (2, 1, 3)),
+    (dp.GlobalAvgPool(), (17, 3, 5)),
+    (dp.Upsample((2, 3)), (19, 3, 5)),
+    (dp.Upsample((3, 2), "bilinear"), (5, 3, 4)),
     (dp.Flatten(), (3, 5, 7)),
     (dp.Reshape(3, -1, 7), (105,)),
     (dp.Reshape((5, 3, 2)), (2, 3, 5)),
 ]
-
-
-def compare(layer, x, backend, dtype):
-    rng = np.random.default_rng(1)
-    theirs = torch_layer(layer, x.shape[1:]).double()
-    weights = {k: p.init(rng, p.shape) for k, p in layer.parameters(x.shape[1:]).items()}
-    theirs.load_state_dict({key: torch.tensor(w) for key, w in weights.items()})
-    given = torch.tensor(x, requires_grad=True)
-    y = theirs(given)
-    y.sin().sum().backward()
-    results = evaluate(backend, with_gradients(layer.forward), [x], list(weights.values()), dtype)
-    assert_close(results["y"], y.detach(), TOLERANCE[dtype])
-    for index, tensor in enumerate([given, *theirs.parameters()]):
-        assert_close(results[f"d{index}"], tensor.grad, TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,29 @@
 """PyTorch's counterpart of each layer."""
 
+import numpy as np
+import torch
 from torch import nn
 
 import deepity as dp
+from tests.support.compare import TOLERANCE, assert_close
+from tests.support.programs import evaluate, with_gradients
 
-PLAIN = {dp.TanH: nn.Tanh, dp.ReLU: nn.ReLU, dp.GeLU: nn.GELU, dp.HardTanH: nn.Hardtanh}
+PLAIN = {dp.TanH: nn.Tanh, dp.ReLU: nn.ReLU, dp.HardTanH: nn.Hardtanh}
+PLAIN |= {dp.SiLU: nn.SiLU, dp.Softplus: nn.Softplus}
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        *layers, skip = self
+        return skip(x) + nn.Sequential(*layers)(x)
+
+
+def in_turn(layers, shape):
+    modules = []
+    for layer in layers:
+        modules.append(torch_layer(layer, shape))
+        shape = modules[-1](torch.zeros(2, *shape)).shape[1:]
+    return modules
 
 
 def torch_layer(layer, shape):
@@ -24,8 +43,48 @@ def torch_layer(layer, shape):
             return nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())
         case dp.LocalResponseNorm(size, alpha, beta, k):
             return nn.LocalResponseNorm(size, alpha, beta, k)
+        case dp.GlobalAvgPool():
+            return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        case dp.Upsample(scale, mode):
+            return nn.Upsample(scale_factor=scale, mode=mode)
+        case dp.GeLU(approximate):
+            return nn.GELU(approximate)
+        case dp.Softmax(axis):
+            return nn.Softmax(axis)
+        case dp.LayerNorm(eps):
+            return nn.LayerNorm(shape[-1], eps)
+        case dp.RMSNorm(eps):
+            return nn.RMSNorm(shape[-1], eps)
+        case dp.GroupNorm(groups, eps):
+            return nn.GroupNorm(groups, shape[0], eps)
+        case dp.Residual(layers, skip):
+            block = Residual(*in_turn(layers, shape))
+            block.add_module("skip", torch_layer(skip, shape) if skip else nn.Identity())
+            return block
+        case dp.Sequential(layers):
+            return nn.Sequential(*in_turn(layers, shape))
         case dp.Flatten():
             return nn.Flatten()
         case dp.Reshape(sizes):
             return nn.Sequential(nn.Flatten(), nn.Unflatten(1, sizes))
     return PLAIN[type(layer)]()
+
+
+def compare(layer, x, backend, dtype):
+    """Its keys, its value and every gradient are PyTorch's, at weights that are not the usual."""
+    rng = np.random.default_rng(1)
+    theirs = torch_layer(layer, x.shape[1:]).double()
+    weights = {
+        key: p.init(rng, p.shape) + rng.normal(0, 0.1, p.shape) * (not p.is_weight)
+        for key, p in layer.parameters(x.shape[1:]).items()
+    }
+    theirs.load_state_dict({key: torch.tensor(w) for key, w in weights.items()})
+    given = torch.tensor(x, requires_grad=x.dtype == float)
+    y = theirs(given)
+    y.sin().sum().backward()
+    traced = with_gradients(lambda x, *w: layer.forward(x, **dict(zip(weights, w, strict=True))))
+    results = evaluate(backend, traced, [x], list(weights.values()), dtype)
+    assert_close(results["y"], y.detach(), TOLERANCE[dtype])
+    for index, tensor in enumerate([given, *map(theirs.get_parameter, weights)]):
+        if tensor.requires_grad:
+            assert_close(results[f"d{index}"], tensor.grad, TOLERANCE[dtype], f"Gradient {index}")

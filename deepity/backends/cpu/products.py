@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk
+from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import CACHE_LINE, Buffer, View
+from deepity.backends.cpu.reductions import in_passes
 from deepity.backends.cpu.tiles import SEGMENT_BYTES
 from deepity.compiler.ir.tables import Window
 
@@ -111,11 +112,12 @@ def outer(
     depth = (OUTER_DEPTH // context.count).at_least(1)
     with each_chunk(e, context, grid) as chunk:
         start, stop = (e.load_word(segments.starts, chunk.position + end) for end in (0, 1))
-        passes = e.variable(e.word(0))
         with (
+            in_passes(e, context, chunk.tile, chunk.rows * grid.row_bytes) as one_pass,
             e.loop(*context.frames(framed)) as frame,
             e.loop(0, context.count, OUTER_DEPTH) as sample,
             e.loop(start, stop, depth) as first,
+            one_pass() as held,
         ):
             a = x.at(frame, chunk.number, row=sample), e.itemsize, x.row
             b = y.at(frame, chunk.panel, row=sample)
@@ -123,7 +125,4 @@ def outer(
             samples = (context.count - sample).at_most(OUTER_DEPTH)
             # A loop's records outgrow the cache, so the next frames are fetched meanwhile.
             ahead = a[0] + x.frame, b + y.frame, framed * (CACHE_LINE // 2)
-            e.invoke(tiles, chunk.tile, passes.value, chunk.rows, *a, b, *listed, samples, *ahead)
-            passes.value += 1
-        with e.when(passes.value.equals(0)):
-            clear(e, chunk.tile, chunk.rows * grid.row_bytes)
+            e.invoke(tiles, chunk.tile, held, chunk.rows, *a, b, *listed, samples, *ahead)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
-from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, Grid, each_chunk
+from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, Grid, clear, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.vector_math import larger
 
+SUM_BLOCK = 64  # samples
+MOST_PASSES = 16
 _IDENTITY = {"sum": 0.0, "unpool": 0.0, "max": -math.inf, "argmax": -math.inf}
 
 
@@ -40,12 +44,49 @@ def reduce_columns(
 
 
 def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, framed: Int) -> None:
+    """What rounding loses in adding one block of samples goes into the next: Kahan's sum."""
     context = Context.load(e, call)
     with each_chunk(e, context, grid) as chunk, e.loop(0, grid.row_bytes, e.vector_bytes) as column:
-        total = e.variable(e.vector(0))
-        with e.loop(*context.frames(framed)) as frame, e.loop(0, context.count) as row:
-            total.value += e.load(x.at(frame, chunk.panel, chunk.position, row), column)
+        total, lost = e.variable(e.vector(0)), e.variable(e.vector(0))
+        with e.loop(*context.frames(framed)) as frame, e.loop(0, context.count, SUM_BLOCK) as first:
+            block, before = e.variable(lost.value), total.value
+            with e.loop(first, (first + SUM_BLOCK).at_most(context.count)) as row:
+                block.value += e.load(x.at(frame, chunk.panel, chunk.position, row), column)
+            total.value = before + block.value
+            rounding = block.value - (total.value - before)
+            lost.value = (rounding * 0).equals(0).select(rounding, 0)  # nothing, once infinite
         e.store(total.value, chunk.tile, column)
+
+
+@contextmanager
+def in_passes(
+    e: Emitter, context: Context, tile: Int, size: Int
+) -> Iterator[Callable[[], AbstractContextManager[Int]]]:
+    """A long sum into a tile, which is set aside every few passes so that rounding stays small.
+
+    Each pass is told how many the tile already holds. The tile must fit in half of the scratch.
+    """
+    aside = context.scratch + SCRATCH_BYTES // 2
+    held, has_aside = e.variable(e.word(0)), e.variable(e.word(0))
+
+    def add_up(into: Int) -> None:
+        with e.loop(0, size, e.vector_bytes) as offset:
+            earlier = (has_aside.value > 0).select(e.load(aside, offset), 0)
+            e.store(earlier + e.load(tile, offset), into, offset)
+
+    @contextmanager
+    def one_pass() -> Iterator[Int]:
+        with e.when(held.value.equals(MOST_PASSES)):
+            add_up(aside)
+            held.value, has_aside.value = e.word(0), e.word(1)
+        yield held.value
+        held.value += 1
+
+    yield one_pass
+    with e.when(held.value.equals(0)):
+        clear(e, tile, size)
+    with e.when(has_aside.value > 0):
+        add_up(tile)
 
 
 def pool(

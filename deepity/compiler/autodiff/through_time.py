@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
 from deepity.compiler.autodiff.gradients import backward, placeholder
-from deepity.compiler.ir.node import Kind, Node, Step, walk
+from deepity.compiler.ir.node import Frame, Kind, Node, Step, walk
 from deepity.compiler.trace import algebra, ops
 from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.tensor import Tensor
@@ -24,7 +24,8 @@ def through_time(
     """The gradient in each unknown of `loss`, summed over samples and over the steps of `loop`.
 
     `following` gives each carry its next value. Call this before
-    closing the loop, which then records what the way back needs.
+    closing the loop, which then records what the way back needs. The gradient in one of the
+    loop's frames comes back as frames.
     """
     body = _feeding(loss.node, loop, following)
     following = {carry: following[carry] for carry in body if carry in following}
@@ -34,7 +35,9 @@ def through_time(
     # One step's gradient, given the gradient in each value that it hands to the next.
     later = {carry: placeholder(Tensor(carry)) for carry in following}
     seeds = [(Tensor(x), later[carry]) for carry, x in following.items()]
-    slopes = backward([(loss, 1.0), *seeds], {x: Tensor(x) for x in (*following, *hoisted)})
+    fed = [x.node for x in unknowns.values() if isinstance(x.node, Frame)]
+    slopes = backward([(loss, 1.0), *seeds], {x: Tensor(x) for x in (*following, *hoisted, *fed)})
+    each_step = {x: slopes.pop(x) for x in fed}
 
     back = Scan(reverse=True)
     per_sample = [x for x in slopes if x.type.kind == Kind.BATCH]
@@ -42,12 +45,19 @@ def through_time(
     reversal = _Reversal(loop, back, body, {later[x].node: carried[x].node for x in following})
     totals = {x: reversal.over_all_steps(slopes[x]) for x in slopes if x not in carried}
     earlier = {x: reversal.at_this_step(slopes[x]) for x in per_sample}
+    recorded: dict[Node, Node] = {
+        x: back.record(reversal.at_this_step(g)).node for x, g in each_step.items()
+    }
     totals |= back.close(
         {x: slope if x in following else carried[x] + slope for x, slope in earlier.items()}
     )
-    return backward(
+    found = backward(
         [(Tensor(loop.traced.initial.get(x, x)), g) for x, g in totals.items()], unknowns
     )
+    return {
+        key: Tensor(recorded[x.node], x.dims) if x.node in recorded else found[key]
+        for key, x in unknowns.items()
+    }
 
 
 def _feeding(loss: Node, loop: Scan, following: Mapping[Node, Node]) -> list[Node]:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from deepity.compiler.ir.tables import Blocks, Table, Window
 from deepity.compiler.trace import structured
 from deepity.compiler.trace.tensor import Operand, Shape, Tensor, as_tensor, storage_order
@@ -56,6 +59,14 @@ def avg_pool2d(x: Tensor, size: Sizes, stride: Sizes | None = None, padding: Siz
     """The mean of each window. The stride defaults to `size`; padding counts as zeros."""
     height, width = pair("size", size)
     return _pooled(structured.sum_pool, x, size, stride, padding) * (1 / (height * width))
+
+
+def pixels_at(x: Tensor, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Tensor:
+    """The image that is made of these rows and columns."""
+    Window((len(rows), len(columns))).require_room(1)
+    sources = columns[:, None] * x.dims[1] + rows
+    pooled = structured.sum_pool(x.node, by=Table(sources.reshape(-1, 1)))
+    return Tensor(pooled, (x.dims[0], len(rows), len(columns)))
 
 
 def pair(what: str, sizes: Sizes, least: int = 1) -> tuple[int, int]:

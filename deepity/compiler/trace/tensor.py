@@ -135,8 +135,13 @@ class Tensor:
         y = structured.product(x.node, weights.T.node, by=each_position)
         return Tensor(y, (weights.dims[1], *x.dims[1:])).rearranged(lambda y: np.moveaxis(y, 0, -1))
 
-    def __pow__(self, exponent: Tensor | float) -> Tensor:
-        if isinstance(exponent, Tensor) or exponent not in (0.5, int(exponent)):
+    def __pow__(self, exponent: Operand) -> Tensor:
+        if isinstance(exponent, Tensor):
+            return _real_power(self, exponent)
+        if np.ndim(exponent):
+            return _powers(self, np.asarray(exponent, np.float64))
+        exponent = float(exponent)
+        if exponent not in (0.5, int(exponent)):
             return _real_power(self, exponent)
         if exponent == 0.5:
             return apply(ew.sqrt, self)
@@ -147,7 +152,9 @@ class Tensor:
         even = apply(ew.square, self ** (int(exponent) // 2))
         return even * self if exponent % 2 else even
 
-    def __rpow__(self, base: float) -> Tensor:
+    def __rpow__(self, base: float | NDArray[Any]) -> Tensor:
+        if np.ndim(base):
+            return _real_power(as_tensor(base), self)
         return apply(ew.exp, self * math.log(base))
 
     def __neg__(self) -> Tensor:
@@ -207,6 +214,24 @@ def _real_power(x: Tensor, exponent: Tensor | float) -> Tensor:
     is_zero, power = x == 0, as_tensor(exponent)
     elsewhere = apply(ew.exp, power * apply(ew.log, x + is_zero))
     return apply(ew.where, is_zero, (power <= 0) / (power >= 0), elsewhere)
+
+
+def _powers(x: Tensor, exponents: NDArray[np.float64]) -> Tensor:
+    """Whole exponents go by repeated squaring, which suits negative numbers and zero too."""
+    if not np.isfinite(exponents).all():
+        raise ValueError("An array of exponents must be finite.")
+    is_whole = exponents % 1 == 0
+    inverted, left = is_whole & (exponents < 0), np.abs(exponents) * is_whole
+    result = apply(ew.where, left % 2, x, 1)
+    factor = x
+    while (left := left // 2).any():
+        factor = apply(ew.where, left, factor, 1) ** 2
+        result *= apply(ew.where, left % 2, factor, 1)
+    if inverted.any():
+        result = apply(ew.where, inverted, 1, result) / apply(ew.where, inverted, result, 1)
+    if not is_whole.all():
+        result *= _real_power(apply(ew.where, is_whole, 1, x), as_tensor(exponents))
+    return result
 
 
 def _joint_dims(tensors: list[Tensor]) -> Shape:

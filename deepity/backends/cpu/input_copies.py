@@ -45,19 +45,21 @@ class InputCopy:
 
     def command(self, linker: Linker) -> Closure:
         buffer = self.buffer
-        return linker.closure(copy_samples, self._source, buffer.view(), buffer.type.width)
+        return linker.closure(copy_samples, self._source, buffer.view(), *buffer.type[1:])
 
 
-def copy_samples(e: Emitter, call: Int, /, cell: Int, rows: View, width: Int) -> None:
+def copy_samples(
+    e: Emitter, call: Int, /, cell: Int, rows: View, positions: Int, width: Int
+) -> None:
     context, array, size = Context.load(e, call), e.load_word(cell), width * e.itemsize
     start, stop = (
         context.first + context.count * (context.part + end) // context.parts for end in (0, 1)
     )
-    with e.when(array.differs(0)), e.loop(start, stop) as row:
-        source = e.load_word(array + _DATA_FIELD)
-        panel = e.variable(rows.at(row=row))
+    with e.when(array.differs(0)), e.loop(start, stop) as row, e.loop(0, positions) as position:
+        source = e.load_word(array + _DATA_FIELD) + (row * positions + position) * size
+        panel = e.variable(rows.at(position=position, row=row))
         with e.loop(0, size, rows.row) as first:
-            theirs, length = source + row * size + first, (size - first).at_most(rows.row)
+            theirs, length = source + first, (size - first).at_most(rows.row)
             whole = length & -e.vector_bytes
             with e.loop(0, whole, e.vector_bytes) as offset:
                 e.store(e.load_unaligned(theirs, offset), panel.value, offset)

@@ -36,7 +36,10 @@ def substitute(
     """`tensors`, with the first of each pair replaced by the second."""
     new = algebra.substitute(
         (x.node for x in tensors.values()),
-        {old.node: algebra.broadcast(new.node, old.node.type) for old, new in replacements},
+        {
+            old.node: algebra.broadcast(new.node_as(old.kind), old.node.type)
+            for old, new in replacements
+        },
     )
     return {key: Tensor(new[x.node], x.dims) for key, x in tensors.items()}
 

@@ -96,9 +96,17 @@ class Elements(Table):
         return isinstance(other, Elements) and self.width == other.width and super().__eq__(other)
 
 
+def moved_rows(sources: NDArray[np.int64]) -> Table | None:
+    """The rows that a matrix of elements is made of, if each is whole or ABSENT."""
+    width = sources.shape[1]
+    rows = sources[:, :1] // width
+    whole = np.where(rows == ABSENT, ABSENT, rows * width + np.arange(width))
+    return Table(rows) if np.array_equal(sources, whole) else None
+
+
 @dataclass(frozen=True)
 class Blocks:
-    """A matrix's rows, as one block for each tap of a window."""
+    """A matrix's rows, as one block for each tap of a window, or for each head."""
 
     taps: int = 1
 
@@ -108,7 +116,7 @@ class Window:
     """A kernel sliding over an image. Every pair is (height, width).
 
     A transposed window runs from the `slid` image back to the one of `size`. Pixels and taps
-    are numbered down the columns, as `storage_order` lays them out.
+    are numbered down the columns, as an image's usual order lays them out.
     """
 
     size: tuple[int, int] = (1, 1)

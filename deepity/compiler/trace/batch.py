@@ -22,11 +22,16 @@ def variable(name: str, dims: Shape = ()) -> Tensor:
 
 def argument(name: str, dims: Shape = (), kind: Kind = Kind.SHARED) -> Tensor:
     """A value given with each call. Samples arrive flattened; a shared value, as its matrix."""
-    if kind == Kind.SHARED:
+    if kind == Kind.SHARED or (kind == Kind.BATCH and is_stored_flat(dims)):
         return Tensor(intern(Argument, matrix_type(kind, dims), name), dims)
     flat = (math.prod(dims),)
     given = Tensor(intern(Argument, matrix_type(kind, flat), name), flat)
     return given if kind == Kind.FRAMES else given.reshape(None, *dims)
+
+
+def is_stored_flat(dims: Shape) -> bool:
+    """Whether a sample's matrix has its elements in NumPy's order."""
+    return len(dims) in (1, 2)
 
 
 def samples(name: str, dims: Shape) -> Tensor:
@@ -53,8 +58,8 @@ def spread(numbers: Tensor, like: Tensor) -> Tensor:
 
 
 def batch_sum(x: Tensor) -> Tensor:
-    each = algebra.broadcast(x.node, x.node.type._replace(kind=max(x.node.type.kind, Kind.BATCH)))
-    return Tensor(structured.sum_batch(each), x.dims)
+    each = algebra.broadcast(x.stored, x.stored.type._replace(kind=max(x.kind, Kind.BATCH)))
+    return Tensor(structured.sum_batch(each), x.dims, x.order)
 
 
 def per_batch(total: Tensor) -> Tensor:

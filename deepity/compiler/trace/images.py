@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from deepity.compiler.ir.tables import Blocks, Table, Window
 from deepity.compiler.trace import structured
-from deepity.compiler.trace.tensor import Operand, Shape, Tensor, as_tensor, storage_order
+from deepity.compiler.trace.axes import storage_order
+from deepity.compiler.trace.tensor import Operand, Shape, Tensor, as_tensor
 from deepity.errors import whole_number
 
 __all__ = ["avg_pool2d", "conv2d", "conv_transpose2d", "max_pool2d"]
@@ -120,5 +121,5 @@ def _pooled(
     if any(2 * pad > side for pad, side in zip(window.padding, window.kernel, strict=True)):
         raise ValueError(f"Padding {window.padding} must be at most half of {window.kernel}.")
     # Listed row by row, so that a tie goes to the pixel that PyTorch picks.
-    table = Table(window.pixels.array[:, storage_order(window.kernel).ravel()])
+    table = Table(window.pixels.array[:, storage_order(window.kernel, (1, 0)).ravel()])
     return Tensor(op(x.node, by=table), (channels, *window.slid))

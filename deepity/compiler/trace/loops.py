@@ -19,7 +19,7 @@ from deepity.compiler.ir.node import (
     intern,
 )
 from deepity.compiler.trace.algebra import broadcast
-from deepity.compiler.trace.tensor import Tensor
+from deepity.compiler.trace.tensor import Tensor, matrix_type
 
 K = TypeVar("K", bound=Hashable)
 
@@ -56,7 +56,7 @@ class Scan(Loop):
         """`x` at every step, as frames for a later loop, a sum over the batch, or a result."""
         if isinstance(x.node, Frame):
             return Tensor(x.node.frames, x.dims)
-        value = broadcast(x.node, x.node.type._replace(kind=Kind.BATCH))
+        value = broadcast(x.node_as(Kind.BATCH), matrix_type(Kind.BATCH, x.dims))
         frames = self._recorded.setdefault(
             value, Record(value.type._replace(kind=Kind.FRAMES), self)
         )
@@ -70,7 +70,8 @@ class Scan(Loop):
         early, unless the loop records.
         """
         for key, x in self._carried.items():
-            self.traced.next[x.node] = broadcast(next[key].node, x.node.type)  # type: ignore[index]
+            value = next[key].node_as(x.kind)  # type: ignore[index]
+            self.traced.next[x.node] = broadcast(value, x.node.type)
         if running is not None and not self.traced.records:
             self.traced = replace(self.traced, running=running.node)
         carries = {key: self._carried[key] for key in next}

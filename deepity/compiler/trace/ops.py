@@ -16,7 +16,7 @@ from deepity.compiler.trace.elementwise import *  # noqa: F403
 from deepity.compiler.trace.elementwise import exp, larger, log, maximum, smaller, stop_gradient
 from deepity.compiler.trace.images import *  # noqa: F403
 from deepity.compiler.trace.structured import Structured
-from deepity.compiler.trace.tensor import Operand, Tensor, as_tensor, mixing_samples, storage_order
+from deepity.compiler.trace.tensor import Operand, Tensor, as_tensor, mixing_samples
 
 Axes = int | tuple[int, ...] | None
 
@@ -54,7 +54,11 @@ def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Elements that tie share the gradient equally."""
     x = as_tensor(x)
     axes = _sample_axes(x, axis)
-    if 0 in axes and 1 < x.dims[0] < math.prod(x.dims[a] for a in axes):
+    if (
+        axes
+        and x.order[-1] in axes
+        and 1 < x.dims[x.order[-1]] < math.prod(x.dims[a] for a in axes)
+    ):
         # Two reductions in turn would share it unequally, so these axes are first made one.
         kept = [n for a, n in enumerate(x.dims) if a not in axes]
         x_by_one = x.rearranged(lambda y: np.moveaxis(y, axes, range(len(axes))).reshape(-1, *kept))
@@ -83,7 +87,9 @@ def permute_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
     if x.batched and axes[0] % x.ndim != 0:
         mixing_samples("Moving the first axis")
     order = _sample_axes(x, tuple(axes[x.batched :]))
-    return x.rearranged(lambda x: x.transpose(order))
+    if len(order) != len(x.dims):
+        raise ValueError(f"The axes {tuple(axes)} must list every axis of shape {x.shape}.")
+    return x.permuted(order)
 
 
 def concat(parts: Sequence[Tensor], axis: int = 1) -> Tensor:
@@ -101,7 +107,7 @@ def concat(parts: Sequence[Tensor], axis: int = 1) -> Tensor:
 
 
 def zeros_like(x: Tensor) -> Tensor:
-    return Tensor(algebra.zeros(x.node.type), x.dims)
+    return Tensor(algebra.zeros(x.stored.type), x.dims, x.order)
 
 
 def _peak_at_zero(x: Tensor, axis: int) -> Tensor:
@@ -124,16 +130,15 @@ def _reduced(
 ) -> Tensor:
     x = as_tensor(operand)
     axes = _sample_axes(x, axis)
-    node = x.node
-    pooled = sorted(a - 1 for a in axes if a > 0 and x.dims[a] > 1)
-    if pooled:
-        positions = np.moveaxis(storage_order(x.dims[1:]), pooled, range(len(pooled)))
-        reads = math.prod(positions.shape[: len(pooled)])
-        windows = positions.reshape(reads, *positions.shape[len(pooled) :]).T
+    node, across = x.stored, x.order[:-1]
+    if pooled := [across.index(a) for a in sorted(axes) if a in across and x.dims[a] > 1]:
+        positions = np.arange(node.type.positions).reshape([x.dims[a] for a in across])
+        windows = np.moveaxis(positions, pooled, range(-len(pooled), 0))
+        reads = math.prod(windows.shape[-len(pooled) :])
         node = over_positions(node, by=Table(windows.reshape(-1, reads)))
-    if 0 in axes:
+    if axes and x.order[-1] in axes:
         node = over_columns(node)
-    kept = Tensor(node, tuple(1 if a in axes else n for a, n in enumerate(x.dims)))
+    kept = Tensor(node, tuple(1 if a in axes else n for a, n in enumerate(x.dims)), x.order)
     return kept if keepdims else kept.rearranged(lambda y: y.squeeze(axes))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from deepity.compiler.ir.node import Kind, Node, Result
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import variable
+from deepity.compiler.trace.batch import is_stored_flat, variable
 from deepity.compiler.trace.tensor import Tensor
 
 
@@ -24,7 +24,7 @@ def program_of(
         if x.node.type.kind == Kind.FRAMES:
             named[name] = x.node
         else:
-            value = (x.reshape(None, -1) if x.batched else x).node
+            value = (x.reshape(None, -1) if x.batched and not is_stored_flat(x.dims) else x).node
             named[name] = Result(value.type)
             assignments[named[name]] = value
     for name, x in changed.items():

@@ -9,10 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import NoReturn, cast
 
-from deepity.compiler.ir.node import Attribute, Kind, Node, Op, Type
-from deepity.compiler.ir.tables import DENSE, Blocks, Elements, Table, Window
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.compiler.ir.node import Argument, Attribute, Kind, Node, Op, Type
+from deepity.compiler.ir.tables import ABSENT, DENSE, Blocks, Elements, Table, Window, moved_rows
 from deepity.compiler.ir.verifier import require
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace.algebra import broadcast, elementwise, structured
@@ -146,10 +149,29 @@ def _taken_back(g: Node, node: Node) -> tuple[Node]:
     return (take(g, by=Elements(node.table.inverse(positions * width).array, width)),)
 
 
+def _composed(args: tuple[Node, ...], table: Table) -> Node | None:
+    (x,) = args
+    # An argument in its node's shape stays in the graph, since a gradient may be wanted in it.
+    if x.op is not take or table.taps * x.table.taps > 1 or isinstance(x.args[0], Argument):
+        return None
+    sources = np.where(table.array == ABSENT, ABSENT, x.table.array[table.array, 0])
+    return elements(x.args[0], sources.reshape(-1, cast(Elements, table).width))
+
+
 # Each element of a new matrix sums the elements that a table lists.
-take = Structured(
+take: Structured = Structured(
     "take",
     _taken_back,
     lambda table, x: Type(x.kind, table.outputs // table.width, table.width),
     linear_in=(0,),
+    shortcut=_composed,
 )
+
+
+def elements(x: Node, sources: NDArray[np.int64]) -> Node:
+    """The matrix of these elements of `x`. Whole rows move as a pool, many times as fast."""
+    rows = moved_rows(sources) if sources.shape[1] == x.type.width else None
+    if rows is None:
+        return take(x, by=Elements(sources.reshape(-1, 1), sources.shape[1]))
+    is_unmoved = np.array_equal(rows.array[:, 0], np.arange(x.type.positions))
+    return x if is_unmoved else sum_pool(x, by=rows)

@@ -1,7 +1,7 @@
 """The traced array that layers, energies and optimisers are written with.
 
-A tensor has the shape that its author expects. Underneath, its axes are stored in reverse, so
-the first (units, channels, a weight's outputs) is the matrix's width and lies contiguous.
+A tensor has the shape that its author expects. Underneath is a matrix, and the order in which
+the axes lie in it, so that moving an axis costs nothing until an op needs another order.
 """
 
 from __future__ import annotations
@@ -13,36 +13,19 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.compiler.ir.node import ConstantArray, Kind, Node, Type, intern
-from deepity.compiler.ir.tables import BYTES_TO_INDEX, Blocks, Data, Elements, Window
-from deepity.compiler.trace import algebra, structured
+from deepity.compiler.ir.node import ConstantArray, Kind, Node, intern
+from deepity.compiler.ir.tables import Data, Window
+from deepity.compiler.trace import algebra, axes, structured
 from deepity.compiler.trace import elementwise as ew
+from deepity.compiler.trace.axes import Order, usual_order
+from deepity.compiler.trace.axes import Shape as Shape
+from deepity.compiler.trace.axes import from_matrix as from_matrix
+from deepity.compiler.trace.axes import matrix_type as matrix_type
+from deepity.compiler.trace.axes import to_matrix as to_matrix
 from deepity.compiler.trace.elementwise import Elementwise
-from deepity.memory import require_memory
 
-Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Tensor | float | NDArray[Any]"
 Tensors: TypeAlias = dict[str, "Tensor"]
-
-
-def matrix_type(kind: Kind, dims: Shape) -> Type:
-    return Type(kind, math.prod(dims[1:]), dims[0] if dims else 1)
-
-
-def to_matrix(array: NDArray[Any]) -> NDArray[Any]:
-    return array.T.reshape(matrix_type(Kind.SHARED, array.shape)[1:])
-
-
-def from_matrix(matrix: NDArray[Any], dims: Shape) -> NDArray[Any]:
-    return matrix.reshape(dims[::-1]).T
-
-
-def storage_order(dims: Shape) -> NDArray[np.int64]:
-    """Where each element lies in the flattened matrix."""
-    require_memory(
-        f"An array of shape {dims}", BYTES_TO_INDEX * math.prod(dims), "Make it smaller."
-    )
-    return from_matrix(np.arange(math.prod(dims)), dims)
 
 
 def mixing_samples(what: str) -> NoReturn:
@@ -57,18 +40,45 @@ def _binary(op: Elementwise, swapped: bool = False) -> Callable[[Tensor, Operand
 
 
 class Tensor:
-    """An array inside a trace. `dims` is its shape without the batch axis."""
+    """An array inside a trace. `dims` is its shape without the batch axis.
 
-    __slots__ = ("dims", "node")
+    Its matrix, `stored`, may be in any `order`. `node` is that matrix in the usual order, which
+    is how values cross into loops, gradients and programs.
+    """
+
+    __slots__ = ("dims", "order", "stored")
     __array_priority__ = 1000  # NumPy then leaves `array * tensor` to the tensor
 
-    def __init__(self, node: Node, dims: Shape | None = None) -> None:
-        self.node = node
-        self.dims = (node.type.width, node.type.positions) if dims is None else dims
+    def __init__(self, node: Node, dims: Shape | None = None, order: Order | None = None) -> None:
+        self.stored = node
+        # With three axes, values of every kind have the same usual order.
+        self.dims = (node.type.width, node.type.positions, 1) if dims is None else dims
+        self.order = order or self.usual_order
+
+    @property
+    def kind(self) -> Kind:
+        return self.stored.type.kind
+
+    @property
+    def usual_order(self) -> Order:
+        return usual_order(self.kind, len(self.dims))
+
+    @property
+    def node(self) -> Node:
+        return self.stored_in(self.usual_order)
+
+    def node_as(self, kind: Kind) -> Node:
+        """Its matrix, in the usual order for values of this kind."""
+        return self.stored_in(usual_order(kind, len(self.dims)))
+
+    def stored_in(self, order: Order) -> Node:
+        if order == self.order:
+            return self.stored
+        return axes.reordered(self.stored, self.dims, self.order, order)
 
     @property
     def batched(self) -> bool:
-        return self.node.type.kind != Kind.SHARED
+        return self.stored.type.kind != Kind.SHARED
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -83,20 +93,20 @@ class Tensor:
     def T(self) -> Tensor:  # noqa: N802
         if self.batched:
             mixing_samples("Transposing")
-        if len(self.dims) == 2:
-            return Tensor(structured.transpose(self.node, by=Blocks()), self.dims[::-1])
-        return self.rearranged(np.transpose)
+        return self.permuted(tuple(reversed(range(self.ndim))))
+
+    def permuted(self, moved: tuple[int, ...]) -> Tensor:
+        """Each sample with its axes in this sequence."""
+        dims = tuple(self.dims[axis] for axis in moved)
+        return Tensor(self.stored, dims, tuple(map(moved.index, self.order)))
 
     def rearranged(self, move: Callable[[NDArray[Any]], NDArray[Any]]) -> Tensor:
         """Move each sample's elements as `move` moves an array's. ABSENT entries give zero."""
-        sources = np.asarray(move(storage_order(self.dims)))
+        sources = np.asarray(move(axes.storage_order(self.dims, self.order)))
         if sources.size == 0:
             raise ValueError(f"Selecting from shape {self.shape} leaves no elements.")
-        type = matrix_type(self.node.type.kind, sources.shape)
-        order = sources.T.reshape(-1, 1)
-        if type == self.node.type and np.array_equal(order[:, 0], np.arange(order.size)):
-            return Tensor(self.node, sources.shape)
-        return Tensor(structured.take(self.node, by=Elements(order, type.width)), sources.shape)
+        node, order = axes.rearranged(self.stored, sources)
+        return Tensor(node, sources.shape, order)
 
     def reshape(self, *shape: Any) -> Tensor:
         dims = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
@@ -130,10 +140,10 @@ class Tensor:
             )
         if len(self.dims) == 1:
             return Tensor(structured.dense(self.node, weights.T.node), weights.dims[1:])
-        x = self.rearranged(lambda x: np.moveaxis(x, -1, 0))
-        each_position = Window(size=(x.node.type.positions, 1))
-        y = structured.product(x.node, weights.T.node, by=each_position)
-        return Tensor(y, (weights.dims[1], *x.dims[1:])).rearranged(lambda y: np.moveaxis(y, 0, -1))
+        order = axes.with_width(self.order, len(self.dims) - 1)
+        x = self.stored_in(order)
+        y = structured.product(x, weights.T.node, by=Window(size=(x.type.positions, 1)))
+        return Tensor(y, (*self.dims[:-1], weights.dims[1]), order)
 
     def __pow__(self, exponent: Operand) -> Tensor:
         if isinstance(exponent, Tensor):
@@ -204,7 +214,9 @@ def apply(op: Elementwise, *operands: Operand) -> Tensor:
     """An elementwise op, with NumPy's broadcasting."""
     tensors = [as_tensor(operand) for operand in operands]
     dims = _joint_dims(tensors)
-    return Tensor(algebra.elementwise(op, *[_conformed(x, dims) for x in tensors]), dims)
+    order = _joint_order(tensors, len(dims)) if len(dims) > 1 else (0,) * len(dims)
+    node = algebra.elementwise(op, *[_conformed(x, dims, order) for x in tensors])
+    return Tensor(node, dims, order)
 
 
 def _real_power(x: Tensor, exponent: Tensor | float) -> Tensor:
@@ -251,10 +263,17 @@ def _joint_dims(tensors: list[Tensor]) -> Shape:
     return dims
 
 
-def _conformed(x: Tensor, dims: Shape) -> Node:
+def _joint_order(tensors: list[Tensor], rank: int) -> Order:
+    """That of the operand that would cost the most to move."""
+    largest = max(tensors, key=lambda x: (x.batched, math.prod(x.dims), x.order == x.usual_order))
+    return largest.order if len(largest.dims) == rank else usual_order(largest.kind, rank)
+
+
+def _conformed(x: Tensor, dims: Shape, order: Order) -> Node:
     """`x` in a form that elementwise ops repeat over `dims`: whole or single, along each side."""
-    if x.dims == dims or x.node.type[1:] == (1, 1):
-        return x.node
-    aligned = ((1,) * len(dims) + x.dims)[-len(dims) :]
-    spread = aligned if math.prod(aligned[1:]) == 1 else (aligned[0], *dims[1:])
-    return x.rearranged(lambda x: np.broadcast_to(x.reshape(aligned), spread)).node
+    if x.stored.type[1:] == (1, 1):
+        return x.stored
+    if len(x.dims) != len(dims):
+        x = x.rearranged(lambda y: y.reshape(((1,) * len(dims) + y.shape)[-len(dims) :]))
+    node = x.stored_in(order)
+    return node if x.dims == dims else axes.repeated(node, x.dims, dims, order)

@@ -175,6 +175,23 @@ class _Run:
                 return xp.reshape(self.patches(x, node.window.table) @ others[0], self.shape(node))
             case st.outer:
                 return self.patches(x, node.window.table).T @ self.as_matrix(others[0])
+            case st.depthwise:
+                return xp.sum(self.windows(x, node.window.table) * others[0], axis=-2)
+            case st.depthwise_outer:
+                terms = self.windows(x, node.window.table) * others[0][..., None, :]
+                return self.summed(terms)
+            case st.sample_product | st.sample_outer:
+                a, b = (
+                    xp.reshape(each, (each.shape[0], node.taps, -1, each.shape[-1]))
+                    for each in (x, *others)
+                )
+                left = xp.matrix_transpose(a) if node.op is st.sample_outer else a
+                return xp.reshape(left @ b, self.shape(node))
+            case st.gather:
+                return self.gathered(x, others[0])
+            case st.scatter_add:
+                chosen = self.numbered(node.type.positions) == self.as_matrix(others[0]).T
+                return xp.astype(chosen, real) @ self.as_matrix(x)
             case st.transpose:
                 blocks = xp.reshape(x, (node.taps, -1, x.shape[-1]))
                 return self.as_matrix(xp.matrix_transpose(blocks))
@@ -183,7 +200,7 @@ class _Run:
             case st.max_columns:
                 return xp.max(x, axis=-1, keepdims=True)
             case st.sum_batch:
-                return self.summed(xp.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:])))
+                return self.summed(x)
             case st.sum_pool:
                 return xp.sum(self.windows(x, node.table), axis=-2)
             case st.max_pool:
@@ -207,11 +224,20 @@ class _Run:
         return getattr(xp, node.op.base.name)(x, *others)  # the array API has the rest, by name
 
     def summed(self, x: Array) -> Array:
-        """Along the first axis, by halves: NumPy adds rows in turn, and its rounding piles up."""
+        """Every matrix, by halves: NumPy adds them in turn, and its rounding piles up."""
+        x = self.xp.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
         half = x.shape[0] // 2
         if half < SUMMED_IN_TURN:
             return self.xp.sum(x, axis=0)
         return self.summed(x[:half, ...]) + self.summed(x[half:, ...])
+
+    def gathered(self, tokens: Array, table: Array) -> Array:
+        xp, count = self.xp, table.shape[0]
+        is_row = (tokens >= 0) & (tokens < count) & (tokens == xp.floor(tokens))
+        rows = xp.astype(xp.where(is_row, tokens, xp.full_like(tokens, count)), xp.int64)
+        padded = xp.concat([table, xp.full_like(table[:1, :], math.nan)])
+        taken = xp.take(padded, xp.reshape(rows, (-1,)), axis=0)
+        return xp.reshape(taken, (*tokens.shape[:-1], -1))
 
     def numbered(self, count: int) -> Array:
         return self.workspace.asarray(np.arange(count)[:, None])

@@ -14,7 +14,7 @@ from deepity.layers.activations import (
 )
 from deepity.layers.base import Layer, Parameter
 from deepity.layers.blocks import Residual, Sequential
-from deepity.layers.convolutions import Convolution, ConvolutionTranspose
+from deepity.layers.convolutions import Convolution, Convolution1D, ConvolutionTranspose
 from deepity.layers.linear import Linear
 from deepity.layers.norms import GroupNorm, LayerNorm, RMSNorm
 from deepity.layers.pools import (
@@ -26,11 +26,15 @@ from deepity.layers.pools import (
     Upsample,
 )
 from deepity.layers.reshaping import Flatten, Reshape
+from deepity.layers.tokens import Attention, Embedding, Patches, PositionEmbedding, TokenMean
 
 __all__ = [
+    "Attention",
     "AvgPool",
     "Convolution",
+    "Convolution1D",
     "ConvolutionTranspose",
+    "Embedding",
     "Flatten",
     "Function",
     "GeLU",
@@ -45,6 +49,8 @@ __all__ = [
     "LocalResponseNorm",
     "MaxPool",
     "Parameter",
+    "Patches",
+    "PositionEmbedding",
     "RMSNorm",
     "ReLU",
     "Reshape",
@@ -55,5 +61,6 @@ __all__ = [
     "Softmax",
     "Softplus",
     "TanH",
+    "TokenMean",
     "Upsample",
 ]

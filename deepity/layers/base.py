@@ -78,6 +78,11 @@ class Layer(ABC):
         """The axis of a batch along which its weights put their outputs, if they make one."""
         return None
 
+    @property
+    def vocabulary(self) -> int | None:
+        """If it takes tokens, how many there are. A network then checks the ones it is given."""
+        return None
+
     def parameters(self, shape: Shape) -> dict[str, Parameter]:
         """The arrays to learn, for input samples of this shape."""
         return {}

@@ -32,6 +32,10 @@ class Sequential(Layer):
     def feature_axis(self) -> int | None:
         return next(filter(None, (layer.feature_axis for layer in reversed(self.layers))), None)
 
+    @property
+    def vocabulary(self) -> int | None:
+        return self.layers[0].vocabulary if self.layers else None
+
     def parameters(self, shape: Shape) -> dict[str, Parameter]:
         found: dict[str, Parameter] = {}
         for place, layer in enumerate(self.layers):

@@ -84,6 +84,20 @@ def test_folds(form, slices, dtype, use, gpu):
     assert_agree(gpu, with_gradients(every_primitive), *PRIMITIVE_SHAPES, dtype)
 
 
+def attention_and_depthwise(x, v, table, kernels):
+    tokens = (v > 0) + 2 * (v > 1)
+    image = conv2d(x, kernels, (2, 1), 1, groups=5)
+    return ops.tanh(image.mT @ image)[:, :, :3, :3].reshape(None, 9, 5).mT @ table[tokens]
+
+
+@pytest.mark.parametrize(("form", "slices"), [("grouped", 8), ("persistent", 4)])
+def test_products_of_samples_lookups_and_depthwise(form, slices, use, gpu):
+    use(form, sliced(slices))
+    shapes = [(3, 5, 6, 7), (3, 9)], [(4, 7), (5, 1, 3, 2)]
+    given = with_gradients(attention_and_depthwise)
+    assert_agree(gpu, given, *shapes, "float32")
+
+
 def products(x, v, kernels, w):
     image = ops.tanh(conv2d(x, kernels, 2, 1) / 10)
     return image * spread(ops.sum(ops.tanh(v @ w / 10), 1), image)

@@ -111,6 +111,14 @@ CASES = {
     ),
     "product": same(lambda x, w, v: (x @ w.T) @ v / 100, (131,), shared=[(83, 131), (83, 3)]),
     "product along the last axis": same(lambda x, w: x @ w, (3, 5), shared=[(5, 4)]),
+    "product of samples": same(lambda a, b: a @ b / 9, (2, 29, 35), (2, 35, 19)),
+    "transposed products": same(lambda a, b: a.mT @ b @ b.mT / 30, (29, 35), (29, 5)),
+    "products that broadcast": same(
+        lambda a, b, w, v: w @ (a @ b) @ v / 9,
+        (2, 1, 3, 4),
+        (1, 3, 4, 1),
+        shared=[(5, 3), (3, 1, 2)],
+    ),
     "normalised weights": (
         lambda x, w: x @ (w / ops.sqrt(ops.sum(w * w, 1, True))).T,
         lambda x, w: x @ F.normalize(w, dim=1).T,

@@ -18,11 +18,47 @@ class Residual(nn.Sequential):
         return skip(x) + nn.Sequential(*layers)(x)
 
 
+class PositionEmbedding(nn.Embedding):
+    def forward(self, x):
+        return x + self.weight
+
+
+class Patches(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).flatten(2).mT
+
+
+class TokenMean(nn.Module):
+    def forward(self, x):
+        return x.mean(1)
+
+
+class Attention(nn.MultiheadAttention):
+    def __init__(self, width, heads, causal, rotary):
+        super().__init__(width, heads, batch_first=True)
+        self.causal, self.rotary = causal, rotary
+
+    def forward(self, x):
+        tokens, size = x.shape[1], self.head_dim
+        if not self.rotary:
+            later = torch.ones(tokens, tokens).triu(1).bool() if self.causal else None
+            return super().forward(x, x, x, attn_mask=later)[0]
+        projected = nn.functional.linear(x, self.in_proj_weight, self.in_proj_bias)
+        q, k, v = projected.unflatten(2, (3, -1, size)).permute(2, 0, 3, 1, 4)
+        rates = 1e4 ** (-2 * torch.arange(size // 2, dtype=x.dtype) / size)
+        turns = torch.exp(1j * torch.arange(tokens)[:, None] * rates.double())
+        q, k = (torch.complex(*y.chunk(2, -1)) * turns for y in (q, k))
+        q, k = (torch.cat([y.real, y.imag], -1).to(x.dtype) for y in (q, k))
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+
 def in_turn(layers, shape):
     modules = []
     for layer in layers:
         modules.append(torch_layer(layer, shape))
-        shape = modules[-1](torch.zeros(2, *shape)).shape[1:]
+        x = torch.zeros(2, *shape, dtype=torch.long if layer.vocabulary else None)
+        shape = modules[-1](x).shape[1:]
     return modules
 
 
@@ -31,8 +67,20 @@ def torch_layer(layer, shape):
     match layer:
         case dp.Linear(in_n, out_n, bias):
             return nn.Linear(in_n, out_n, bias)
-        case dp.Convolution(out, kh, kw, sh, sw, ph, pw, bias):
-            return nn.Conv2d(shape[0], out, (kh, kw), (sh, sw), (ph, pw), bias=bias)
+        case dp.Convolution(out, kh, kw, sh, sw, ph, pw, bias, dilation, groups):
+            return nn.Conv2d(shape[0], out, (kh, kw), (sh, sw), (ph, pw), dilation, groups, bias)
+        case dp.Convolution1D(out, kernel, stride, pad, bias, dilation, groups):
+            return nn.Conv1d(shape[0], out, kernel, stride, pad, dilation, groups, bias)
+        case dp.Embedding(count, width):
+            return nn.Embedding(count, width)
+        case dp.PositionEmbedding():
+            return PositionEmbedding(*shape)
+        case dp.Attention(heads, causal, rotary):
+            return Attention(shape[-1], heads, causal, rotary)
+        case dp.Patches(width, size):
+            return Patches(shape[0], width, size, size)
+        case dp.TokenMean():
+            return TokenMean()
         case dp.ConvolutionTranspose(out, kh, kw, sh, sw, ph, pw, bias, extra):
             return nn.ConvTranspose2d(shape[0], out, (kh, kw), (sh, sw), (ph, pw), extra, bias=bias)
         case dp.MaxPool(size, stride, padding):

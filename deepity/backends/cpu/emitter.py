@@ -147,6 +147,13 @@ class Emitter:
         first = self.builder.insert_element(self.vector_type(ir.Undefined), scalar, I32(0))
         return self.shuffle(Real(self.builder, first), Real(self.builder, first), [0] * self.lanes)
 
+    def index_below(self, count: Int, x: Real) -> Int:
+        """A number as an index, or -1 unless it is a whole one from 0 to below `count`."""
+        builder = self.builder
+        is_inside = (x >= 0) & (x < Real(builder, builder.sitofp(count.ir, self.scalar_type)))
+        index = Int(builder, builder.fptosi(is_inside.select(x, -1).ir, I64))
+        return x.equals(Real(builder, builder.sitofp(index.ir, self.scalar_type))).select(index, -1)
+
     def shuffle(self, a: Real, b: Real, lanes: Sequence[int]) -> Real:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Real(self.builder, self.builder.shuffle_vector(a.ir, b.ir, mask))

@@ -7,8 +7,18 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from deepity.backends.cpu import bfloat16, dots, elementwise, moves, products, reductions
-from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, Grid
+from deepity.backends.cpu import (
+    bfloat16,
+    depthwise,
+    dots,
+    elementwise,
+    lookups,
+    moves,
+    products,
+    reductions,
+    sample_products,
+)
+from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Grid
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer
 from deepity.backends.cpu.threads import Cost
@@ -78,6 +88,24 @@ class KernelBinder:
                 return closure(
                     products.outer, grid, x.view(), y.view(), segments, framed, self._tiles(kernel)
                 )
+            case st.sample_product | st.sample_outer:
+                return self._sample_product(kernel, x, y, anchor.taps)
+            case st.depthwise:
+                grid, table = self._grid(kernel), anchor.window.table.array.astype(np.int64)
+                return closure(depthwise.depthwise, grid, x.view(), y.view(), table, anchor.taps)
+            case st.depthwise_outer:
+                grid, segments = self._grid(kernel), products.outer_segments(x, y, anchor.window)
+                return closure(
+                    depthwise.depthwise_outer, grid, x.view(), y.view(), segments, framed
+                )
+            case st.gather:
+                grid = self._grid(kernel)
+                return closure(lookups.gather, grid, x.view(), y.view(), y.type.positions)
+            case st.scatter_add:
+                grid = self._grid(kernel, positions=1)
+                return closure(
+                    lookups.scatter_add, grid, x.view(), y.view(), x.type.positions, framed
+                )
             case st.transpose:
                 grid = self._grid(kernel, anchor.taps, x.columns)
                 return closure(moves.transpose, grid, x.view(kernel.type.width))
@@ -113,8 +141,12 @@ class KernelBinder:
             work = vectors * anchor.taps * x.width
             # Fetching the weights once takes about as long as six rows of arithmetic.
             return Cost(fixed=3 * work, per_sample=own + work // 2)
-        if kernel.op is st.outer:
+        if kernel.op in (st.outer, st.depthwise_outer):
             work = vectors * kernel.inputs[1].type.positions // 2
+        elif kernel.op in (st.sample_product, st.sample_outer):
+            work = vectors * kernel.inputs[1].type.positions // anchor.taps // 2
+        elif kernel.op is st.depthwise:
+            work = vectors * anchor.taps
         else:
             work = 2 * max(
                 vectors, x.positions * math.ceil(x.width / result.columns) * result.vectors
@@ -125,13 +157,30 @@ class KernelBinder:
             return Cost(per_sample=own + work)
         return Cost(own, per_sample_step=work) if x.kind == Kind.FRAMES else Cost(own, work)
 
+    def _sample_product(self, kernel: Kernel, a: Buffer, b: Buffer, heads: int) -> Closure:
+        left = sample_products.left_operand(a, b, heads, kernel.op is st.sample_outer)
+        row_bytes = self._result(kernel).array.strides[-2]
+        samples = SCRATCH_BYTES // (left.block_rows * row_bytes)
+        grid = self._grid(kernel, chunk_rows=samples)
+        return self.linker.closure(
+            sample_products.sample_product,
+            grid._replace(epilogue=grid.epilogue or self._epilogue(kernel, 0)),
+            a.view(),
+            b.view(),
+            left,
+            kernel.type.positions // heads,
+            b.type.positions // heads,
+            self._tiles(kernel, samples * row_bytes, b.array.strides[2]),
+        )
+
     def _result(self, kernel: Kernel) -> Buffer:
         return self.buffers[next(iter(kernel.stores))]
 
-    def _tiles(self, kernel: Kernel) -> Closure:
+    def _tiles(self, kernel: Kernel, *strides: int) -> Closure:
         x = kernel.reads[0]
         return self.linker.closure(
             tiles,
+            *strides,
             vectors=self._result(kernel).vectors,
             heights=self._heights(kernel),
             terms=self._terms(kernel),
@@ -151,9 +200,9 @@ class KernelBinder:
         return tuple(sorted(needed - {0}, reverse=True))
 
     def _terms(self, kernel: Kernel) -> int:
-        """Only in a product over the batch are the terms of a sum neighbours in memory."""
+        """The terms of a sum are neighbours in memory unless the left operand is transposed."""
         is_narrow = self._result(kernel).vectors == 1
-        return 2 if is_narrow and kernel.type.kind == Kind.BATCH else 1
+        return 2 if is_narrow and kernel.op in (st.product, st.sample_product) else 1
 
     def _grid(self, kernel: Kernel, positions: int | None = None, chunk_rows: int = 64) -> Grid:
         """A shared result's rows are cut into `positions` groups; by default, one for each row."""
@@ -168,11 +217,13 @@ class KernelBinder:
         overruns = kernel.op is st.transpose and rows % result.lanes
         if not (kernel.nodes or overruns) and len(kernel.stores) == 1:
             return grid
-        epilogue = self.linker.closure(
+        return grid._replace(epilogue=self._epilogue(kernel, rows))
+
+    def _epilogue(self, kernel: Kernel, rows: int) -> Closure:
+        return self.linker.closure(
             elementwise.epilogue,
-            row_bytes,
+            self._result(kernel).array.strides[-2],
             tuple(self.buffer(x).view(rows) for x in kernel.operands),
             tuple(self.buffers[buffer].view(rows) for buffer in kernel.stores),
             formula=elementwise.formula_of(kernel),
         )
-        return grid._replace(epilogue=epilogue)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import CACHE_LINE, Buffer, View
-from deepity.backends.cpu.reductions import in_passes
+from deepity.backends.cpu.reductions import in_passes, sample_blocks
 from deepity.backends.cpu.tiles import SEGMENT_BYTES
 from deepity.compiler.ir.tables import Window
 
@@ -114,15 +114,13 @@ def outer(
         start, stop = (e.load_word(segments.starts, chunk.position + end) for end in (0, 1))
         with (
             in_passes(e, context, chunk.tile, chunk.rows * grid.row_bytes) as one_pass,
-            e.loop(*context.frames(framed)) as frame,
-            e.loop(0, context.count, OUTER_DEPTH) as sample,
+            sample_blocks(e, context, framed, OUTER_DEPTH) as (frame, sample, last),
             e.loop(start, stop, depth) as first,
             one_pass() as held,
         ):
             a = x.at(frame, chunk.number, row=sample), e.itemsize, x.row
             b = y.at(frame, chunk.panel, row=sample)
             listed = segments.table + first * SEGMENT_BYTES, (stop - first).at_most(depth)
-            samples = (context.count - sample).at_most(OUTER_DEPTH)
             # A loop's records outgrow the cache, so the next frames are fetched meanwhile.
             ahead = a[0] + x.frame, b + y.frame, framed * (CACHE_LINE // 2)
-            e.invoke(tiles, chunk.tile, held, chunk.rows, *a, b, *listed, samples, *ahead)
+            e.invoke(tiles, chunk.tile, held, chunk.rows, *a, b, *listed, last - sample, *ahead)

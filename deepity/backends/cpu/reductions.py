@@ -43,14 +43,23 @@ def reduce_columns(
         e.store(folded, chunk.tile, row * e.vector_bytes)
 
 
+@contextmanager
+def sample_blocks(
+    e: Emitter, context: Context, framed: Int, size: int = SUM_BLOCK
+) -> Iterator[tuple[Int, Int, Int]]:
+    """All that a sum over the batch covers, in blocks: a frame, a first sample and a stop."""
+    with e.loop(*context.frames(framed)) as frame, e.loop(0, context.count, size) as first:
+        yield frame, first, (first + size).at_most(context.count)
+
+
 def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, framed: Int) -> None:
     """What rounding loses in adding one block of samples goes into the next: Kahan's sum."""
     context = Context.load(e, call)
     with each_chunk(e, context, grid) as chunk, e.loop(0, grid.row_bytes, e.vector_bytes) as column:
         total, lost = e.variable(e.vector(0)), e.variable(e.vector(0))
-        with e.loop(*context.frames(framed)) as frame, e.loop(0, context.count, SUM_BLOCK) as first:
+        with sample_blocks(e, context, framed) as (frame, first, stop):
             block, before = e.variable(lost.value), total.value
-            with e.loop(first, (first + SUM_BLOCK).at_most(context.count)) as row:
+            with e.loop(first, stop) as row:
                 block.value += e.load(x.at(frame, chunk.panel, chunk.position, row), column)
             total.value = before + block.value
             rounding = block.value - (total.value - before)

@@ -27,7 +27,7 @@ def tiles(
     also_wanted: Int,
     pace: Int,
     /,
-    *,
+    *strides: Int,
     vectors: int,
     heights: tuple[int, ...],
     terms: int,
@@ -36,6 +36,7 @@ def tiles(
 ) -> None:
     """result[row] (+)= sum over the segments and k of a[row, k] b[k], for one panel of `b`.
 
+    `strides` are those of the rows of the result and of `b`, where they are not side by side.
     The rows are covered by as many tiles as fit of each of `heights`, in turn.
 
     A panel of one vector would wait on a load for each multiply-add. With two `terms`, one load
@@ -43,7 +44,7 @@ def tiles(
 
     Meanwhile it fetches memory that is wanted next, `pace` bytes for each k of each tile.
     """
-    row_bytes = vectors * e.vector_bytes
+    row_bytes, b_step = strides or (vectors * e.vector_bytes,) * 2
     upcoming = e.variable(wanted_next)
     multiply_add = partial(dot_pairs, e) if packed else e.fma
 
@@ -72,9 +73,9 @@ def tiles(
             column = e.variable(a + top * a_row + e.load_word(segment, 0))
             length = e.load_word(segment, 2).at_most(longest)
             b_start = b + e.load_word(segment, 1)
-            b_stop = b_start + (length & -terms) * row_bytes
-            with e.loop(b_start, b_stop, terms * row_bytes) as b_row:
-                add(column.value, [b_row + k * row_bytes for k in range(terms)])
+            b_stop = b_start + (length & -terms) * b_step
+            with e.loop(b_start, b_stop, terms * b_step) as b_row:
+                add(column.value, [b_row + k * b_step for k in range(terms)])
                 column.value += terms * a_step
             if terms == 2:
                 with e.when((length & 1) > 0):

@@ -71,8 +71,10 @@ class Problem:
             return 1
         x, y = self.anchor.args[0].type, self.anchor.args[-1].type
         match self.op:
-            case st.outer:
+            case st.outer | st.depthwise_outer | st.scatter_add:
                 return self.sizes.samples(y) * y.positions
+            case st.sample_product | st.sample_outer:
+                return y.positions // self.anchor.taps
             case st.sum_batch:
                 return self.sizes.samples(x)
             case st.product | st.sum_columns | st.max_columns:
@@ -105,7 +107,7 @@ class Fold:
     @property
     def compact(self) -> bool:
         """Whether its table leaves out the reads that are absent."""
-        return self.problem.op is not st.outer
+        return self.problem.op not in (st.outer, st.depthwise_outer)
 
     @property
     def strip(self) -> int:

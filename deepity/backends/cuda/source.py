@@ -31,6 +31,12 @@ _TEMPLATES = ("terms", "fold", "operands", "warps", "tiles", "launches")
 _ANCHORS: dict[Op | None, str] = {
     st.product: "Product",
     st.outer: "Outer",
+    st.depthwise: "Depthwise",
+    st.depthwise_outer: "DepthwiseOuter",
+    st.sample_product: "SampleProduct",
+    st.sample_outer: "SampleOuter",
+    st.gather: "Gather",
+    st.scatter_add: "ScatterAdd",
     st.transpose: "Transpose",
     st.sum_columns: "Columns",
     st.max_columns: "Columns",

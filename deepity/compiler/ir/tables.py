@@ -123,12 +123,17 @@ class Window:
     kernel: tuple[int, int] = (1, 1)
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
     transposed: bool = False
+
+    @property
+    def span(self) -> tuple[int, ...]:
+        return tuple(gap * (n - 1) + 1 for n, gap in zip(self.kernel, self.dilation, strict=True))
 
     @property
     def slid(self) -> tuple[int, int]:
         height, width = (
-            (self.size[axis] + 2 * self.padding[axis] - self.kernel[axis]) // self.stride[axis] + 1
+            (self.size[axis] + 2 * self.padding[axis] - self.span[axis]) // self.stride[axis] + 1
             for axis in (0, 1)
         )
         return height, width
@@ -163,7 +168,7 @@ class Window:
         """The pixel under each tap, at each place that the kernel slides to."""
         down, across = (
             np.arange(self.slid[axis])[:, None] * self.stride[axis]
-            + np.arange(self.kernel[axis])
+            + np.arange(self.kernel[axis]) * self.dilation[axis]
             - self.padding[axis]
             for axis in (0, 1)
         )

@@ -10,9 +10,9 @@ import numpy as np
 
 from deepity.compiler.ir.node import Argument, Kind, Variable, intern
 from deepity.compiler.trace import algebra, ops, structured
-from deepity.compiler.trace.tensor import Shape, Tensor, matrix_type
+from deepity.compiler.trace.tensor import EXACT_COUNT, Shape, Tensor, matrix_type
 
-HASH_RANGE = 2**24  # every whole number below this is exact in float32
+HASH_RANGE = EXACT_COUNT
 
 
 def variable(name: str, dims: Shape = ()) -> Tensor:

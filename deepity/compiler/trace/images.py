@@ -18,13 +18,26 @@ __all__ = ["avg_pool2d", "conv2d", "conv_transpose2d", "max_pool2d"]
 Sizes = int | Sequence[int]  # one for both axes, or (height, width)
 
 
-def conv2d(x: Tensor, weight: Operand, stride: Sizes = 1, padding: Sizes = 0) -> Tensor:
-    """`weight` is (out_channels, in_channels, height, width)."""
-    kernels = _kernels(x, weight, in_axis=1)
-    window = _window(x.dims[1:], kernels.dims[2:], stride, padding)
-    return Tensor(
-        structured.product(x.node, kernels.node, by=window), (kernels.dims[0], *window.slid)
-    )
+def conv2d(
+    x: Tensor,
+    weight: Operand,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`weight` is (out_channels, in_channels / groups, height, width)."""
+    kernels = _kernels(x, weight, in_axis=1, groups=groups)
+    window = _window(x.dims[1:], kernels.dims[2:], stride, padding, dilation)
+    (outputs, inputs), op = kernels.dims[:2], structured.product
+    if groups > 1:
+        group_of = np.arange(outputs) // per_group(outputs, groups)
+        if inputs == 1:
+            x, op = x[:, group_of], structured.depthwise
+        else:  # the groups are blocks on the diagonal of a whole kernel
+            group, within = np.divmod(np.arange(x.dims[0]), inputs)
+            kernels = kernels[:, within] * (group_of[:, None] == group)[..., None, None]
+    return Tensor(op(x.node, kernels.node, by=window), (outputs, *window.slid))
 
 
 def conv_transpose2d(
@@ -86,8 +99,14 @@ def channels_of(dims: Shape) -> int:
     return dims[0]
 
 
-def _kernels(x: Tensor, weight: Operand, in_axis: int) -> Tensor:
-    kernels, channels = as_tensor(weight), channels_of(x.dims)
+def per_group(channels: int, groups: int) -> int:
+    if channels % whole_number("groups", groups):
+        raise ValueError(f"The {groups} groups must divide the {channels} channels.")
+    return channels // groups
+
+
+def _kernels(x: Tensor, weight: Operand, in_axis: int, groups: int = 1) -> Tensor:
+    kernels, channels = as_tensor(weight), per_group(channels_of(x.dims), groups)
     if not x.batched or kernels.batched or kernels.ndim != 4 or kernels.dims[in_axis] != channels:
         order = f"out_channels, {channels}" if in_axis else f"{channels}, out_channels"
         raise ValueError(
@@ -97,16 +116,19 @@ def _kernels(x: Tensor, weight: Operand, in_axis: int) -> Tensor:
     return kernels
 
 
-def _window(size: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes) -> Window:
+def _window(
+    size: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = 1
+) -> Window:
     window = Window(
         pair("The image's size", size),
         pair("size", kernel),
         pair("stride", stride),
         pair("padding", padding, least=0),
+        pair("dilation", dilation),
     )
     if min(window.slid) < 1:
         raise ValueError(
-            f"A window of {window.kernel} does not fit in an image of {window.size} with padding "
+            f"A window of {window.span} does not fit in an image of {window.size} with padding "
             f"{window.padding}. Use a smaller window, more padding or a larger input."
         )
     window.require_room(window.outputs)

@@ -79,6 +79,53 @@ def dense(x: Node, weights: Node) -> Node:
     return product(x, weights, by=DENSE)
 
 
+def _depthwise_gradient(g: Node, node: Node) -> tuple[Node, Node]:
+    (x, weights), window = node.args, node.window
+    return depthwise(g, weights, by=window.reverse), depthwise_outer(x, g, by=window)
+
+
+# As `product` and `outer`, but a tap has one row of weights, and each scales its own column.
+depthwise = Structured(
+    "depthwise", _depthwise_gradient, lambda window, x, _: _pooled(window, x), (0, 1)
+)
+depthwise_outer = Structured(
+    "depthwise_outer",
+    _first_order_only,
+    result_type=lambda window, x, _: Type(Kind.SHARED, window.taps, x.width),
+    linear_in=(0, 1),
+    sums_over_batch=True,
+)
+
+
+def _heads_transposed(x: Node, heads: int) -> Node:
+    sources = np.arange(math.prod(x.type[1:])).reshape(heads, -1, x.type.width).swapaxes(1, 2)
+    return elements(x, sources.reshape(heads * x.type.width, -1))
+
+
+def _sample_product_gradient(g: Node, node: Node) -> tuple[Node, Node]:
+    (a, b), heads = node.args, node.attr
+    back = sample_product(g, _heads_transposed(b, node.taps), by=heads)
+    return back, sample_outer(a, g, by=heads)
+
+
+def _sample_outer_gradient(g: Node, node: Node) -> tuple[Node, Node]:
+    (a, b), heads = node.args, node.attr
+    back = sample_product(b, _heads_transposed(g, node.taps), by=heads)
+    return back, sample_product(a, g, by=heads)
+
+
+# a b, and a^T b, for each head of each sample. A head is a block of rows.
+sample_product = Structured(
+    "sample_product", _sample_product_gradient, lambda _, a, b: a._replace(width=b.width), (0, 1)
+)
+sample_outer = Structured(
+    "sample_outer",
+    _sample_outer_gradient,
+    lambda heads, a, b: b._replace(positions=heads.taps * a.width),
+    linear_in=(0, 1),
+)
+
+
 # Reductions
 
 
@@ -107,7 +154,7 @@ def _shared_by_ties(summing: Structured) -> Callable[[Node, Node], tuple[Node]]:
     return gradient
 
 
-def _pooled(table: Table, x: Type, *_: Type) -> Type:
+def _pooled(table: Table | Window, x: Type, *_: Type) -> Type:
     return x._replace(positions=table.outputs)
 
 
@@ -175,3 +222,18 @@ def elements(x: Node, sources: NDArray[np.int64]) -> Node:
         return take(x, by=Elements(sources.reshape(-1, 1), sources.shape[1]))
     is_unmoved = np.array_equal(rows.array[:, 0], np.arange(x.type.positions))
     return x if is_unmoved else sum_pool(x, by=rows)
+
+
+def _scattered(g: Node, node: Node) -> tuple[None, Node]:
+    tokens, table = node.args
+    return None, scatter_add(g, tokens, by=table.type)
+
+
+# The row of a shared table that each position's token numbers, or NaN where it numbers none.
+gather = Structured(
+    "gather", _scattered, lambda _, tokens, table: tokens._replace(width=table.width), (1,)
+)
+# Each row of a table sums the positions whose token numbers it, over samples and frames.
+scatter_add = Structured(
+    "scatter_add", _first_order_only, lambda type, *_: type, (0,), sums_over_batch=True
+)

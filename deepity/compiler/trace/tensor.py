@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepity.compiler.ir.node import ConstantArray, Kind, Node, intern
-from deepity.compiler.ir.tables import Data, Window
+from deepity.compiler.ir.tables import Blocks, Data, Window
 from deepity.compiler.trace import algebra, axes, structured
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace.axes import Order, usual_order
@@ -23,6 +23,8 @@ from deepity.compiler.trace.axes import from_matrix as from_matrix
 from deepity.compiler.trace.axes import matrix_type as matrix_type
 from deepity.compiler.trace.axes import to_matrix as to_matrix
 from deepity.compiler.trace.elementwise import Elementwise
+
+EXACT_COUNT = 2**24  # every whole number below this is exact in float32
 
 Operand: TypeAlias = "Tensor | float | NDArray[Any]"
 Tensors: TypeAlias = dict[str, "Tensor"]
@@ -95,6 +97,16 @@ class Tensor:
             mixing_samples("Transposing")
         return self.permuted(tuple(reversed(range(self.ndim))))
 
+    @property
+    def mT(self) -> Tensor:  # noqa: N802
+        """With its last two axes swapped."""
+        if len(self.dims) < 2:
+            if self.batched:
+                mixing_samples("Transposing")
+            raise ValueError(f"Shape {self.shape} has no two axes to swap.")
+        *leading, rows, columns = range(len(self.dims))
+        return self.permuted((*leading, columns, rows))
+
     def permuted(self, moved: tuple[int, ...]) -> Tensor:
         """Each sample with its axes in this sequence."""
         dims = tuple(self.dims[axis] for axis in moved)
@@ -118,6 +130,8 @@ class Tensor:
         return self if dims == self.dims else self.rearranged(lambda x: x.reshape(dims))
 
     def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, Tensor):
+            return _looked_up(self, index)
         parts = index if isinstance(index, tuple) else (index,)
         if self.batched:
             if isinstance(parts[0], slice) and parts[0] == slice(None):
@@ -131,8 +145,8 @@ class Tensor:
 
     def __matmul__(self, other: Operand) -> Tensor:
         weights = as_tensor(other)
-        if weights.batched:
-            mixing_samples("A product with the batch on its right")
+        if weights.batched or (self.batched and len(weights.dims) > 2):
+            return _sample_product(self, weights)
         if not self.batched or len(weights.dims) != 2 or self.dims[-1:] != weights.dims[:1]:
             raise ValueError(
                 f"Cannot multiply shapes {self.shape} and {weights.shape}: "
@@ -144,6 +158,9 @@ class Tensor:
         x = self.stored_in(order)
         y = structured.product(x, weights.T.node, by=Window(size=(x.type.positions, 1)))
         return Tensor(y, (*self.dims[:-1], weights.dims[1]), order)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return as_tensor(other) @ self
 
     def __pow__(self, exponent: Operand) -> Tensor:
         if isinstance(exponent, Tensor):
@@ -217,6 +234,45 @@ def apply(op: Elementwise, *operands: Operand) -> Tensor:
     order = _joint_order(tensors, len(dims)) if len(dims) > 1 else (0,) * len(dims)
     node = algebra.elementwise(op, *[_conformed(x, dims, order) for x in tensors])
     return Tensor(node, dims, order)
+
+
+def _sample_product(a: Tensor, b: Tensor) -> Tensor:
+    """The product of each sample's matrices. Any axes before their two broadcast."""
+    rank = max(len(a.dims), len(b.dims))
+    if any(x.batched and len(x.dims) < max(2, rank) for x in (a, b)):
+        mixing_samples(f"Multiplying shapes {a.shape} and {b.shape}")
+    if min(a.ndim, b.ndim) < 2 or a.dims[-1] != b.dims[-2]:
+        raise ValueError(
+            f"Cannot multiply shapes {a.shape} and {b.shape}: "
+            "a product takes (..., m, n) and (..., n, p)."
+        )
+    heads, by_rows = np.broadcast_shapes(a.dims[:-2], b.dims[:-2]), tuple(range(rank))
+
+    def matrices(x: Tensor) -> Node:
+        dims = (*heads, *x.dims[-2:])
+        type = matrix_type(Kind.BATCH, dims, by_rows)
+        return algebra.broadcast(_conformed(x, dims, by_rows), type)
+
+    blocks = Blocks(math.prod(heads))
+    if a.order[-1] == len(a.dims) - 2:
+        y = structured.sample_outer(matrices(a.mT), matrices(b), by=blocks)
+    else:
+        y = structured.sample_product(matrices(a), matrices(b), by=blocks)
+    return Tensor(y, (*heads, a.dims[-2], b.dims[-1]), by_rows)
+
+
+def _looked_up(table: Tensor, tokens: Tensor) -> Tensor:
+    if table.batched:
+        mixing_samples("Indexing the first axis")
+    if not tokens.batched or not table.dims or table.dims[0] > EXACT_COUNT:
+        raise ValueError(
+            f"Cannot index shape {table.shape} by {tokens.shape}: it takes weights of up to "
+            f"{EXACT_COUNT:,} rows, and a batch of whole numbers."
+        )
+    count, *rest = table.dims
+    rows = table.reshape(count, math.prod(rest)).stored_in((0, 1))
+    found = structured.gather(tokens.reshape(None, -1, 1).node, rows)
+    return Tensor(found, found.type[1:]).reshape(None, *tokens.dims, *rest)
 
 
 def _real_power(x: Tensor, exponent: Tensor | float) -> Tensor:

@@ -24,6 +24,11 @@ DEVICE void add_scaled(Pack& total, real scale, Pack x) {
   for (Index lane = 0; lane < LANES; ++lane) total[lane] = fma(scale, x[lane], total[lane]);
 }
 
+DEVICE void add_products(Pack& total, Pack a, Pack b) {
+#pragma unroll
+  for (Index lane = 0; lane < LANES; ++lane) total[lane] = fma(a[lane], b[lane], total[lane]);
+}
+
 struct Call {
   Index batch, steps, step;
 };

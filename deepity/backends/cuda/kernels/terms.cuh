@@ -78,6 +78,74 @@ struct Outer : T {
 };
 
 template <class T>
+struct Depthwise : T {
+  using T::T;
+  DEVICE Index count(Place at) const { return this->reads.count(at.position); }
+  DEVICE void add(Pack& total, Place at, Index term) const {
+    const Read read = this->reads.at(at.position, term);
+    add_products(total, this->x.pack(at.sample, read.source, at.pack),
+                 this->y.pack(0, read.tap, at.pack));
+  }
+};
+
+template <class T>
+struct DepthwiseOuter : Outer<T> {
+  using Outer<T>::Outer;
+  DEVICE void add(Pack& total, Place at, Index term) const {
+    const Index sample = term / T::Y::POSITIONS, position = term % T::Y::POSITIONS;
+    const int source = this->reads.at(position, at.position).source;
+    if (source >= 0)
+      add_products(total, this->x.pack(sample, source, at.pack),
+                   this->y.pack(sample, position, at.pack));
+  }
+};
+
+template <class T>
+struct SampleProduct : T {
+  using T::T;
+  static constexpr Index TERMS = T::X::WIDTH, ROWS = T::X::POSITIONS / (T::Y::POSITIONS / TERMS);
+  DEVICE Index count(Place) const { return TERMS; }
+  DEVICE void add(Pack& total, Place at, Index term) const {
+    add_scaled(total, this->x.element(at.sample, at.position, term),
+               this->y.pack(at.sample, at.position / ROWS * TERMS + term, at.pack));
+  }
+};
+
+template <class T>
+struct SampleOuter : T {
+  using T::T;
+  static constexpr Index ROWS = T::X::WIDTH, TERMS = T::Y::POSITIONS / (T::Result::POSITIONS / ROWS);
+  DEVICE Index count(Place) const { return TERMS; }
+  DEVICE void add(Pack& total, Place at, Index term) const {
+    const Index source = at.position / ROWS * TERMS + term;
+    add_scaled(total, this->x.element(at.sample, source, at.position % ROWS),
+               this->y.pack(at.sample, source, at.pack));
+  }
+};
+
+template <class T>
+struct Gather : T {
+  using T::T;
+  DEVICE Index count(Place) const { return 1; }
+  DEVICE void add(Pack& total, Place at, Index) const {
+    const real token = this->x.element(at.sample, at.position, 0);
+    const bool is_row = token >= 0 && token < T::Y::POSITIONS && token == Index(token);
+    total = is_row ? this->y.pack(0, Index(token), at.pack) : splat(not_a_number());
+  }
+};
+
+// Each row looks through every token, which needs no atomics and fixes the order of its sum.
+template <class T>
+struct ScatterAdd : Outer<T> {
+  using Outer<T>::Outer;
+  DEVICE void add(Pack& total, Place at, Index term) const {
+    const Index sample = term / T::Y::POSITIONS, position = term % T::Y::POSITIONS;
+    if (this->y.element(sample, position, 0) == real(at.position))
+      T::merge(total, this->x.pack(sample, position, at.pack));
+  }
+};
+
+template <class T>
 struct Transpose : T {
   using T::T;
   DEVICE Index count(Place) const { return 1; }

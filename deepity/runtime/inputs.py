@@ -9,7 +9,15 @@ import numpy as np
 
 from deepity.backends.base import Array, Workspace
 from deepity.compiler.trace.tensor import Shape
-from deepity.runtime.samples import Form, Frames, Port, converted, device_array, samples_first
+from deepity.runtime.samples import (
+    Form,
+    Frames,
+    Port,
+    check_indices,
+    converted,
+    device_array,
+    samples_first,
+)
 
 # A program's array arguments by name: samples as (batch, n), or frames as (steps, batch, n).
 Batch = dict[str, Array]
@@ -40,6 +48,8 @@ class Data:
             raise ValueError(f"{port.what} has no rows: its shape is {array.shape}.")
         if has_frames or array.shape[1:] != port.shape:
             array, form = samples_first(port, array, has_frames, self.count)
+        if port.tokens:
+            check_indices(port.what, array, port.tokens, "token")
         self.arrays.append((port, array, form))
         if len(array) != self.count and self.count:
             sizes = ", ".join(f"{port.what} has {len(x)}" for port, x, _ in self.arrays)
@@ -112,8 +122,9 @@ class Data:
             except ValueError:
                 require_finite(chunk, self.labels, first)  # to name the row within the whole
                 raise
-            for key, _, node, shape, _ in wanted:
-                values = shaped(returned(results[key]), shape)
+            for port in wanted:
+                node, shape = port.node, port.shape
+                values = shaped(returned(results[port.key]), shape)
                 if part is None:
                     whole[node] = values[0] if self.is_single else values
                     continue

@@ -27,20 +27,23 @@ class Port(NamedTuple):
     node: str
     shape: Shape
     classes: bool = False  # whether class indices may stand for one-hot rows
+    class_axis: int | None = None  # where a sample of several axes has its classes, if it has any
+    tokens: int | None = None  # how many there are, if its values number the rows of a table
 
 
 class Form(NamedTuple):
     """How an array is to be read, where it is not simply samples of its node."""
 
-    are_classes: bool = False
+    class_axis: int | None = None  # it holds class indices, and lacks this axis of its node
     has_frames: bool = False  # its steps follow its samples
     is_single: bool = False  # it came with no batch axis
 
     def expanded(self, part: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """Some samples as a runner takes them: (batch, n), or (steps, batch, n)."""
         leading = part.shape[: 1 + self.has_frames]
-        if self.are_classes:
-            part = part.reshape(*leading, 1) == np.arange(*shape, like=part)
+        if (axis := self.class_axis) is not None:
+            indices = part.reshape(*leading, math.prod(shape[:axis]), 1, -1)
+            part = indices == np.arange(shape[axis], like=part)[:, None]
         part = converted(part.reshape(*leading, -1), dtype)
         return part.swapaxes(0, 1) if self.has_frames else part
 
@@ -56,24 +59,27 @@ def samples_first(port: Port, array: Array, has_frames: bool, count: int) -> tup
 
     `count` is the number of samples in the call's other arrays, or 0 if there are none.
     """
-    _, what, _, shape, classes = port
+    what, shape, axis = port.what, port.shape, None
     lead, found = 1 + has_frames, array.shape
     if len(found) >= lead and _fits(found[lead:], shape):
-        classes = is_single = False
-    elif classes and _are_classes(what, array, shape, lead, count):
-        is_single = len(found) < lead
+        is_single = False
+    elif port.classes and _are_classes(what, array, shape, lead, count):
+        axis, is_single = 0, len(found) < lead
+    elif found[lead:] == _without_classes(port):
+        axis, is_single = port.class_axis, False
     elif len(found) >= lead - 1 and _is_one_sample(found[lead - 1 :], shape):
-        classes, is_single = False, True
+        is_single = True
     else:
-        _refuse_shape(what, found, shape, lead)
+        _refuse_shape(port, found, lead)
 
     if is_single:
         array = array[None]
     elif has_frames:
         array = array.swapaxes(0, 1)
-    if classes:
-        _check_classes(what, array, *shape)
-    return array, Form(classes, has_frames, is_single)
+    if axis is not None:
+        repair = f" Targets that are not classes must have shape ({_listed('rows', *shape)})."
+        check_indices(what, array, shape[axis], "class", repair)
+    return array, Form(axis, has_frames, is_single)
 
 
 def device_array(what: str, values: Any, workspace: Workspace) -> Array:
@@ -172,21 +178,34 @@ def _are_classes(what: str, array: Array, shape: Shape, lead: int, count: int) -
     return True
 
 
-def _check_classes(what: str, indices: Array, classes: int) -> None:
+def _without_classes(port: Port) -> Shape | None:
+    """The shape of one sample's class indices, if it has several."""
+    axis, shape = port.class_axis, port.shape
+    return None if axis is None or len(shape) < 2 else shape[:axis] + shape[axis + 1 :]
+
+
+def check_indices(what: str, indices: Array, count: int, noun: str, repair: str = "") -> None:
     with np.errstate(invalid="ignore"):
-        valid = (indices >= 0) & (indices < classes) & (indices % 1 == 0)
+        valid = (indices >= 0) & (indices < count) & (indices % 1 == 0)
     if not valid.all():
         place = np.unravel_index(int(valid.argmin()), valid.shape)
+        plural = noun + "es" if noun.endswith("s") else noun + "s"
         raise ValueError(
-            f"{what} has class {indices[place]} in row {place[0]}; classes run from 0 to "
-            f"{classes - 1}. Targets that are not classes must have shape (rows, {classes})."
+            f"{what} has {noun} {indices[place]} in row {place[0]}; {plural} run from 0 to "
+            f"{count - 1}.{repair}"
         )
 
 
-def _refuse_shape(what: str, found: Shape, shape: Shape, lead: int) -> NoReturn:
-    expected = ", ".join(map(str, (*("steps", "rows")[-lead:], *shape)))
-    repair = ""
-    if len(shape) == 3 and found[-3:] == (*shape[1:], shape[0]):
+def _listed(*sizes: object) -> str:
+    return ", ".join(map(str, sizes))
+
+
+def _refuse_shape(port: Port, found: Shape, lead: int) -> NoReturn:
+    what, shape, leading = port.what, port.shape, ("steps", "rows")[-lead:]
+    expected, repair = _listed(*leading, *shape), ""
+    if indices := _without_classes(port):
+        repair = f" Class indices must have shape ({_listed(*leading, *indices)})."
+    elif len(shape) == 3 and found[-3:] == (*shape[1:], shape[0]):
         repair = " It has its channels last: put them first with np.moveaxis(images, -1, -3)."
     elif len(shape) > 1 and found[-1:] == (math.prod(shape),):
         repair = " Flat rows do not say where their channels are: reshape them."

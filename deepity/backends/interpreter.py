@@ -191,7 +191,9 @@ class _Run:
                 return self.gathered(x, others[0])
             case st.scatter_add:
                 chosen = self.numbered(node.type.positions) == self.as_matrix(others[0]).T
-                return xp.astype(chosen, real) @ self.as_matrix(x)
+                terms = self.as_matrix(x)
+                used = xp.where(xp.any(chosen, axis=0)[:, None], terms, xp.zeros_like(terms))
+                return xp.astype(chosen, real) @ used
             case st.transpose:
                 blocks = xp.reshape(x, (node.taps, -1, x.shape[-1]))
                 return self.as_matrix(xp.matrix_transpose(blocks))

@@ -92,12 +92,11 @@ class Upsample(Layer):
         for axis, (side, scale) in enumerate(sides):
             centres = np.clip((np.arange(side * scale) + 0.5) / scale - 0.5, 0, side - 1)
             lines = [np.arange(n) for n in x.dims[1:]]
-            before, after = (
-                pixels_at(x, *lines[:axis], rounded(centres).astype(int), *lines[axis + 1 :])
-                for rounded in (np.floor, np.ceil)
-            )
+            lines[axis] = np.floor(centres).astype(int)
+            before = pixels_at(x, *lines)
+            lines[axis] = np.ceil(centres).astype(int)
             share = np.expand_dims(centres % 1, 1 - axis)
-            x = before * (1 - share) + after * share
+            x = before * (1 - share) + pixels_at(x, *lines) * share
         return x
 
 

@@ -18,7 +18,7 @@ from deepity.layers import (
 
 
 def transformer(
-    vocabulary: int, width: int = 64, heads: int = 4, blocks: int = 2, rotary: bool = False
+    vocabulary: int = 256, width: int = 64, heads: int = 4, blocks: int = 2, rotary: bool = False
 ) -> list[Item]:
     """A causal language model with norms before its blocks, as in GPT-2.
 

@@ -179,7 +179,7 @@ class Tensor:
         even = apply(ew.square, self ** (int(exponent) // 2))
         return even * self if exponent % 2 else even
 
-    def __rpow__(self, base: float | NDArray[Any]) -> Tensor:
+    def __rpow__(self, base: Any) -> Tensor:
         if np.ndim(base):
             return _real_power(as_tensor(base), self)
         return apply(ew.exp, self * math.log(base))

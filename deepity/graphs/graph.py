@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from deepity.compiler.trace.tensor import Shape, Tensor
-from deepity.errors import one_of, real_number, shape_of, whole_number
+from deepity.errors import one_of, real_number, refuse, shape_of, whole_number
 from deepity.layers.activations import Function
 from deepity.layers.base import Layer
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 MERGES = ("add", "mul", "concat")
+LEARNED = "learned"
 LONGEST_DELAY = 256  # each timestep of delay is one more stored copy of the source
 Merge = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -30,6 +34,20 @@ class Node:
     energy: Any = None
     prior: Any = None
     state: bool = True
+    tau: Any = 1.0
+    noise_std: float = 0.0
+    initial: str = "zeros"
+
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether it moves only part of the way to its drive."""
+        return isinstance(self.tau, str) or bool(np.any(self.tau != 1))
+
+    @property
+    def dynamics(self) -> list[str]:
+        """Those of its options that only a feedback network's states can have."""
+        chosen = (self.is_smoothed, self.noise_std, self.initial == LEARNED)
+        return list(compress(("tau=", "noise_std=", "initial="), chosen))
 
 
 @dataclass(frozen=True)
@@ -68,8 +86,16 @@ class Graph:
         energy: Any = None,
         prior: Any = None,
         state: bool = True,
+        *,
+        tau: Any = 1.0,
+        noise_std: float = 0.0,
+        initial: str = "zeros",
     ) -> Graph:
-        """Add a node, whose drive is its merged incoming edges and then its `activation`."""
+        """Add a node, whose drive is its merged incoming edges and then its `activation`.
+
+        In a feedback network its state moves 1 / `tau` of the way to its drive at each timestep,
+        and then gains noise. `tau` is a number, an array or "learned", as `initial` may be.
+        """
         if checked_name("A node", name) in self.nodes:
             raise ValueError(f"The name {name!r} is used twice. Give each node its own.")
         checked_merge("merge", merge)
@@ -78,7 +104,12 @@ class Graph:
             plain = callable(activation) and not isinstance(activation, type)
             activation = Function(activation) if plain else checked_layer(activation)  # type: ignore[arg-type]
         size = shape_of(f"The size of node {name!r}", shape)
-        self.nodes[name] = Node(name, size, merge, activation, energy, prior, state)
+        tau = _checked_tau(name, tau, size)
+        noise_std = real_number(f"The noise_std of node {name!r}", noise_std)
+        initial = one_of("value for initial", str(initial), ("zeros", LEARNED))
+        node = Node(name, size, merge, activation, energy, prior, state, tau, noise_std, initial)
+        refuse([] if state else node.dynamics, f"needs a state, and {name!r} is a junction.")
+        self.nodes[name] = node
         return self
 
     def connect(
@@ -132,6 +163,23 @@ class Graph:
         for name, edge in self.edges.items():
             graph.add_edge(edge.source, edge.target, name, **vars(edge))
         return graph
+
+
+def _checked_tau(name: str, tau: Any, shape: Shape) -> Any:
+    if isinstance(tau, str):
+        return one_of("value for tau", tau, [LEARNED])
+    array = np.array(tau, float)
+    aligned = (1,) * (len(shape) - array.ndim) + array.shape
+    fits = len(aligned) == len(shape) and all(
+        a in (1, n) for a, n in zip(aligned, shape, strict=True)
+    )
+    if not fits or not np.all((array >= 1) & (array < np.inf)):
+        raise ValueError(
+            f"The tau of node {name!r} counts timesteps. It must be a finite number of at least "
+            f"1, an array of them that broadcasts to {shape}, or 'learned', not {tau!r}."
+        )
+    array.flags.writeable = False
+    return array if array.ndim else float(array)
 
 
 def checked_name(owner: str, name: Any) -> str:

@@ -60,6 +60,13 @@ def sites_meant(wiring: Wiring, given: Any) -> list[str]:
     return [edge.name for edge, _ in ways[one_of("node or edge", name, [*wiring.shapes, *ways])]]
 
 
+def site_meant(wiring: Wiring, given: Any) -> str:
+    first, *others = sites_meant(wiring, given)
+    if others:
+        raise ValueError(f"{given!r} could be any of the edges {[first, *others]}. Name one.")
+    return first
+
+
 def units_meant(name: str, shape: Shape, units: Any) -> NDArray[np.int64]:
     """The flat places of `sample[units]`, in its shape. None stands for all."""
     places = np.arange(math.prod(shape)).reshape(shape)

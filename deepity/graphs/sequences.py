@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from deepity.compiler.autodiff.gradients import placeholder
 from deepity.compiler.ir.node import tracing
@@ -13,6 +14,7 @@ from deepity.graphs.graph import Edge, Graph, Merge, checked_layer
 from deepity.graphs.shapes import merged, probe
 from deepity.graphs.splitters import Item, Merger, Splitter
 from deepity.layers.base import Layer
+from deepity.layers.cells import Cell
 from deepity.layers.linear import Linear
 
 INPUT, OUTPUT = "input", "output"
@@ -22,7 +24,8 @@ def graph_of_layers(
     items: Sequence[Item], input_shape: Shape | None, implicit_states: bool = True
 ) -> Graph:
     """Splitters become states, and Mergers junctions. With no Splitter and `implicit_states`, a
-    state follows each layer that has weights, and trailing weightless ones join the output's."""
+    state follows each layer that has weights, and trailing weightless ones join the output's.
+    A cell always has a state, which a Splitter straight after it names."""
     shapes = stream_shapes(items, input_shape)
     states = {i: x.name for i, x in enumerate(items) if isinstance(x, Splitter)}
     if implicit_states and not states:
@@ -30,6 +33,9 @@ def graph_of_layers(
             i for i, x in enumerate(items) if isinstance(x, Layer) and x.parameters(shapes[i])
         ]
         states = dict(zip(weighted[:-1], _names(len(weighted) + 1)[1:], strict=False))
+    for index, (item, following) in enumerate(pairwise(items)):
+        if isinstance(item, Cell) and not isinstance(following, Splitter):
+            states.setdefault(index, f"cell{index}")
     graph = Graph().node(INPUT, shapes[0])
     edges: list[Edge] = []
     source = INPUT

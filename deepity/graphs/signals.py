@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import zero_samples
 from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.graphs.dynamics import memories_of
 from deepity.graphs.graph import Edge
 from deepity.graphs.shapes import merged
 from deepity.layers.base import Layer
+from deepity.layers.cells import Cell
 
 if TYPE_CHECKING:
     from deepity.graphs.wiring import Wiring
@@ -20,19 +22,45 @@ Read = Callable[[Edge], Tensor]
 
 
 class Signals:
-    """Those of one reading of the states. Each is traced once, however many drives it feeds."""
+    """Those of one reading of the states. Each is traced once, however many drives it feeds.
 
-    def __init__(self, wiring: Wiring, read: Read, weights: Mapping[str, Tensor]) -> None:
-        self.wiring, self.read, self.weights = wiring, read, weights
-        self._carried: Tensors = {}
-        self._junctions: Tensors = {}
+    `before(name)` is what a cell's state or memory was a timestep ago, and `changed(name, x)` is
+    a new value after any interventions on it.
+    """
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        read: Read,
+        weights: Mapping[str, Tensor],
+        before: Callable[[str], Tensor] | None = None,
+        changed: Callable[[str, Tensor], Tensor] = lambda name, x: x,
+    ) -> None:
+        self.wiring, self.read, self.weights, self.changed = wiring, read, weights, changed
+        self.before = before or (lambda name: zero_samples(wiring.shapes[name]))
+        self._carried: Tensors = {}  # by edges
+        self._nodes: Tensors = {}  # junctions, and cells' memories
 
     def drive(self, name: str, error: str | None = None) -> Tensor:
         """A node's merged incoming edges, and then its activation."""
-        for edge in self.wiring.edges_behind(name, error, self._junctions):
+        for edge in self.wiring.edges_behind(name, error, self._nodes):
             if edge.name not in self._carried:
                 self._carried[edge.name] = self._along(edge)
         return self._merged(name, error)
+
+    def value(self, name: str) -> Tensor:
+        """Of a junction or an edge; or of a cell's memory, once its node has been driven."""
+        if name in self.wiring.memories:
+            return self._nodes[name]
+        if name in self.wiring.nodes:
+            return self.finished(name, self.drive(name))
+        edge = self.wiring.edges[name]
+        self.drive(edge.target, edge.error)
+        return self._carried[name]
+
+    def finished(self, name: str, x: Tensor) -> Tensor:
+        """A new value as its readers see it: after any interventions, and then any lesion."""
+        return self.intact(name, self.changed(name, x))
 
     def intact(self, name: str, x: Tensor) -> Tensor:
         """A node's or an edge's value, with zeros where it is lesioned."""
@@ -46,15 +74,25 @@ class Signals:
         if self.wiring.nodes[source].state:
             x = self.intact(source, self.read(edge))
         else:
-            if source not in self._junctions:
-                self._junctions[source] = self.intact(source, self._merged(source))
-            x = self._junctions[source]
+            if source not in self._nodes:
+                self._nodes[source] = self.finished(source, self._merged(source))
+            x = self._nodes[source]
         for key, layer in edge.layers:
-            x = self._through(key, layer, x)
-        return self.intact(edge.name, x)
+            is_cell = isinstance(layer, Cell)
+            x = self._stepped(key, edge.target, x) if is_cell else self._through(key, layer, x)
+        return self.finished(edge.name, x)
 
     def _through(self, key: str, layer: Layer, x: Tensor) -> Tensor:
         return layer.forward(x, **self._weights_of(key))
+
+    def _stepped(self, key: str, node: str, x: Tensor) -> Tensor:
+        cell = self.wiring.cells[node]
+        names = memories_of(node, cell)
+        before = [self.intact(name, self.before(name)) for name in names]
+        state, *memories = cell.step(x, before, **self._weights_of(key))
+        for name, memory in zip(names[1:], memories, strict=True):
+            self._nodes[name] = self.finished(name, memory)
+        return state
 
     def _weights_of(self, key: str) -> Tensors:
         return {name: self.weights[x] for name, x in self.wiring.layer_keys[key].items()}

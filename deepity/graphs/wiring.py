@@ -13,6 +13,7 @@ from deepity.compiler.passes.row_orders import wanted_orders
 from deepity.compiler.trace.batch import variable, zero_samples
 from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of
+from deepity.graphs.dynamics import cells_in, memories_of, own_parameters
 from deepity.graphs.graph import Edge, Graph
 from deepity.graphs.parts import changeable, fingerprint, refuse_reuse
 from deepity.graphs.shapes import probe
@@ -54,9 +55,12 @@ class Wiring:
         for edge in self.edges.values():
             self.incoming[edge.target].append(edge)
         self.states = [name for name in self._forward_order() if self.nodes[name].state]
+        self.cells = cells_in(self.nodes, self.incoming)
+        # The node that each of their memories belongs to.
+        self.memories = {x: n for n, cell in self.cells.items() for x in memories_of(n, cell)[1:]}
         self.parameters: dict[str, Parameter] = {}
         self.layer_keys: dict[str, dict[str, str]] = {}  # by each parameter's name in its layer
-        self.shapes: dict[str, Shape] = {}  # of every node and edge
+        self.shapes: dict[str, Shape] = {}  # of every node, memory and edge
         self.gates = frozenset(
             self.merger_edge(index)
             for index, item in enumerate(layers)
@@ -95,10 +99,21 @@ class Wiring:
         return [x for key, _ in edge.layers for x in self.layer_keys[key].values()]
 
     def still_keys(self, frozen: Collection[str]) -> set[str]:
-        """The parameters that do not learn: a frozen edge's, and those that only cut edges use."""
+        """The parameters that do not learn: a frozen edge's, those that only cut edges use, and
+        a node's own once every edge into it is frozen."""
         edges = self.edges.values()
         live = {key for x in edges if x.name not in self.cut for key in self.keys_of(x)}
-        return {k for x in edges for k in self.keys_of(x) if x.name in frozen or k not in live}
+        still = {k for x in edges for k in self.keys_of(x) if x.name in frozen or k not in live}
+        for name, node in self.nodes.items():
+            if all(edge.name in frozen for edge in self.incoming[name] or edges):
+                still.update(own_parameters(node, self.cells.get(name)))
+        return still
+
+    @property
+    def dynamics(self) -> list[str]:
+        """All that it declares which only a feedback network can run."""
+        options = [f"{x} on {name!r}" for name, node in self.nodes.items() for x in node.dynamics]
+        return options + [repr(cell) for cell in self.cells.values()]
 
     def errors_of(self, name: str) -> list[str | None]:
         """The separate predictions that a node gets. None is the main one."""
@@ -200,7 +215,14 @@ class Wiring:
                 }
                 weighted += [(key, layer)] * bool(parameters)
             self.shapes[edge.name] = shape
-        self.shapes |= {name: node.shape for name, node in self.nodes.items()}
+        for name, node in self.nodes.items():
+            self.shapes[name] = node.shape
+            for key, parameter in own_parameters(node, self.cells.get(name)).items():
+                self._add(key, parameter)
+        for name, owner in self.memories.items():
+            if name in self.shapes:
+                raise ValueError(f"{name!r} names the memory of a cell. Give yours another name.")
+            self.shapes[name] = self.shapes[owner]
         if self.is_new:
             refuse_reuse(weighted)
 

@@ -14,6 +14,7 @@ from deepity.layers.activations import (
 )
 from deepity.layers.base import Layer, Parameter
 from deepity.layers.blocks import Residual, Sequential
+from deepity.layers.cells import GRU, LSTM, ConvLSTM, RectifiedErrors
 from deepity.layers.convolutions import Convolution, Convolution1D, ConvolutionTranspose
 from deepity.layers.linear import Linear
 from deepity.layers.norms import GroupNorm, LayerNorm, RMSNorm
@@ -26,11 +27,15 @@ from deepity.layers.pools import (
     Upsample,
 )
 from deepity.layers.reshaping import Flatten, Reshape
+from deepity.layers.shared import Shared
 from deepity.layers.tokens import Attention, Embedding, Patches, PositionEmbedding, TokenMean
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "Attention",
     "AvgPool",
+    "ConvLSTM",
     "Convolution",
     "Convolution1D",
     "ConvolutionTranspose",
@@ -53,9 +58,11 @@ __all__ = [
     "PositionEmbedding",
     "RMSNorm",
     "ReLU",
+    "RectifiedErrors",
     "Reshape",
     "Residual",
     "Sequential",
+    "Shared",
     "SiLU",
     "Sigmoid",
     "Softmax",

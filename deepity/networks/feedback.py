@@ -5,28 +5,33 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.analysis.dynamics import FixedPoints, Timestep, fixed_points
+from deepity.analysis.recording import dataset
+from deepity.analysis.sensitivities import input_gradients
 from deepity.backends.base import Array
 from deepity.checkpoints.values import built_in
-from deepity.errors import aliased_steps, one_of, whole_number
+from deepity.errors import aliased_steps, whole_number
+from deepity.graphs.lesions import site_meant
 from deepity.graphs.sequences import INPUT, stream_shapes
 from deepity.graphs.splitters import Item
 from deepity.networks.network import Network
 from deepity.rules.delays import Slot
 from deepity.rules.recurrent import programs
 from deepity.rules.recurrent.model import FeedbackModel
+from deepity.runtime.conditions import CallReader, Conditions, TrainingConditions
 from deepity.runtime.inputs import Batch, Data, sample_count
 from deepity.runtime.ranks import TrainingStep
-from deepity.runtime.samples import Port
-from deepity.runtime.sequences import marked_inputs, marked_like, marked_target, unmarked
+from deepity.runtime.sequences import marked_inputs, marked_like, unmarked
 from deepity.runtime.timesteps import Unroller
 from deepity.training.fit import History, fit
 
-LOSS_AT = ("last", "all")
+if TYPE_CHECKING:
+    import xarray as xr
 
 State = dict[Any, Array]  # keyed by a node's name, or by (name, age) for its older values
 
@@ -43,6 +48,9 @@ class FeedbackNet(Network[FeedbackModel]):
     X is held at every step; `sequence`, of shape (steps, batch, ...), is fed a frame a step.
     `sequence=True` says that X is one. With neither `steps` nor a sequence, a call takes as many
     steps as the last training step did; before any, enough for the input to use every edge.
+
+    Calls that run it also take `state=` to start from, `interventions=`, and `closed_loop=`, with
+    which the output becomes the next input once the given frames end.
     """
 
     _model_type = FeedbackModel
@@ -53,24 +61,36 @@ class FeedbackNet(Network[FeedbackModel]):
     def _remembered(self) -> dict[str, Any]:
         return {"trained_steps": self._unroller.trained_steps}
 
+    @property
+    def _calls(self) -> CallReader:
+        return CallReader(self._model, self._reader, self._unroller)
+
     # Running
 
     def initial_state(self, batch: int = 1) -> State:
-        """Zeros for everything that the network remembers between timesteps."""
-        count, dtype = whole_number("batch", batch), self._executor.workspace.dtype
-        nodes = self.wiring.nodes
-        return {x.key: np.zeros((count, *nodes[x.node].shape), dtype) for x in self._model.memory}
+        """Where everything that the network remembers starts: at zero, or where it has learned."""
+        model, count, wiring = self._model, whole_number("batch", batch), self.wiring
+        if model.options.init == "forward":
+            raise ValueError("With init='forward' the start depends on X: give None as the state.")
+        keys = {
+            x: f"{x.node}.initial" for x in model.memory if f"{x.node}.initial" in wiring.parameters
+        }
+        learned, dtype = self._executor.read(model, keys), self._executor.workspace.dtype
+        return {
+            x.key: np.full((count, *wiring.shapes[x.node]), learned.get(x, 0), dtype)
+            for x in model.memory
+        }
 
-    def step(self, state: Mapping[Any, Any], X: Any) -> tuple[State, Any]:
-        """One timestep: the new state, and the output."""
-        model, data = self._model, self._data_from(state, X)
-        batch = data.take()
-        results = self._unroller.query(
-            model, (programs.last_slots, tuple(batch)), batch, 1, data.labels
-        )
-        final = {x: self._shaped(data, results[x.argument], x.node) for x in model.slots}
-        outputs = {name: final[Slot(name)].copy() for name in model.wiring.outputs}
-        return {slot.key: final[slot] for slot in model.memory}, _alone_or_all(outputs)
+    def step(
+        self, state: Mapping[Any, Any] | None, X: Any, *, interventions: Any = ()
+    ) -> tuple[State, Any]:
+        """One timestep: the new state, and the output. A `state` of None is the usual start."""
+        data = self._calls.query(X, 1, state=state, interventions=interventions)
+        results = self._records(data, 1, (), ends=True)
+        outputs = {
+            x: self._shaped(data, results[Slot(x).argument], x).copy() for x in self.wiring.outputs
+        }
+        return self._state_in(data, results), _alone_or_all(outputs)
 
     def run(
         self,
@@ -78,28 +98,50 @@ class FeedbackNet(Network[FeedbackModel]):
         steps: int | None = None,
         *,
         sequence: Any = None,
-        state: Mapping[Any, Any] | None = None,
         nodes: str | Sequence[str] | None = None,
+        return_state: bool = False,
+        **conditions: Unpack[Conditions],
     ) -> Any:
-        """The output after each timestep, as (steps, batch, ...), starting from `state`.
+        """The output after each timestep, as (steps, batch, ...); with `return_state`, and then
+        the last state.
 
-        `nodes` picks other states to return: one name, or a list of them for a dict.
+        `nodes` picks other nodes or edges to return: one name, or for a dict, a list or "all".
         """
-        names = [nodes] if isinstance(nodes, str) else nodes or self.wiring.outputs
-        watched = tuple(one_of("state", name, self.wiring.states) for name in names)
-        data = self._data_from(state, marked_inputs(X, sequence))
-        model, batch = self._model, data.take()
-        steps, recipe = (
-            self._unroller.steps(model, batch, steps),
-            (programs.records, tuple(batch), watched),
-        )
-        results = self._unroller.query(model, recipe, batch, steps, data.labels)
-        frames = {name: self._shaped(data, results[f"record/{name}"], name) for name in watched}
-        return _alone_or_all(frames) if nodes is None or isinstance(nodes, str) else frames
+        watched, is_alone = self._watched(nodes)
+        data = self._calls.query(marked_inputs(X, sequence), steps, **conditions)
+        results = self._records(data, steps, tuple(watched.values()), bool(return_state))
+        frames = {key: self._shaped(data, results[f"record/{x}"], x) for key, x in watched.items()}
+        recorded = _alone_or_all(frames) if is_alone else frames
+        return (recorded, self._state_in(data, results)) if return_state else recorded
 
-    def predict(self, X: Any = None, steps: int | None = None, *, sequence: Any = None) -> Any:
-        """The output after the last timestep: probabilities, under cross-entropy."""
-        return self._predict(marked_inputs(X, sequence), steps)
+    def record(
+        self,
+        X: Any = None,
+        steps: int | None = None,
+        *,
+        sequence: Any = None,
+        nodes: str | Sequence[str] = "all",
+        **conditions: Unpack[Conditions],
+    ) -> xr.Dataset:
+        """What `run` gives, as an `xarray.Dataset` with named axes. It needs the extra `xarray`."""
+        watched, _ = self._watched(nodes)
+        frames = self.run(X, steps, sequence=sequence, nodes=list(watched), **conditions)
+        return dataset(self.wiring, watched, frames)
+
+    def predict(
+        self,
+        X: Any = None,
+        steps: int | None = None,
+        *,
+        sequence: Any = None,
+        **conditions: Unpack[Conditions],
+    ) -> Any:
+        """The output after the last timestep, with no noise: probabilities, under cross-entropy."""
+        inputs, reader = marked_inputs(X, sequence), self._reader
+        if not conditions:
+            return self._predict(inputs, steps)
+        data = self._calls.query(inputs, steps, **conditions)
+        return data.gathered(self._outputs, steps, reader.outputs, reader.chunk_size)
 
     def _outputs(self, batch: Batch, steps: int | None = None) -> dict[str, Array]:
         model = self._model
@@ -114,33 +156,80 @@ class FeedbackNet(Network[FeedbackModel]):
         batch, workspace = self._reader.data(clamp).take(), self._executor.workspace
         pushes = {name: x.reshape(sample_count(batch), -1) for name, x in disturbance.items()}
         batch |= {f"push/{name}": workspace.asarray(x) for name, x in pushes.items()}
-        recipe = programs.records, tuple(batch), tuple(self.wiring.states)
-        results, history = self._unroller.query(self._model, recipe, batch, steps), {}
+        results = self._unroller.records(
+            self._model, batch, steps, tuple(self.wiring.states), False
+        )
+        history = {}
         for name in self.wiring.states:
             later = workspace.to_numpy(results[f"record/{name}"])
             start = np.zeros((1, *later.shape[1:])) + pushes.get(name, 0.0)
             history[name] = np.concatenate([start, later])
         return history
 
-    def _data_from(self, state: Mapping[Any, Any] | None, X: Any) -> Data:
-        data = self._reader.data(X)
-        if state is not None:
-            keys = [slot.key for slot in self._model.memory]
-            if not isinstance(state, Mapping) or set(state) != set(keys):
-                found = list(state) if isinstance(state, Mapping) else type(state).__name__
-                raise ValueError(
-                    f"state must be a dict with the keys {keys}, as initial_state gives, "
-                    f"not {found}."
-                )
-            for slot in self._model.memory:
-                shape = self.wiring.nodes[slot.node].shape
-                port = Port(slot.argument, f"state[{slot.key!r}]", slot.node, shape)
-                data.add(port, state[slot.key])
-        return data
+    def _watched(self, nodes: Any) -> tuple[dict[Any, str], bool]:
+        """What each of these names means, and whether one alone is to be returned bare."""
+        wiring = self.wiring
+        if nodes == "all" and nodes not in wiring.shapes:
+            nodes = [*wiring.nodes, *wiring.memories, *wiring.edges]
+        names = [nodes] if isinstance(nodes, str) else nodes or wiring.outputs
+        return {x: site_meant(wiring, x) for x in names}, nodes is None or isinstance(nodes, str)
 
-    def _shaped(self, data: Data, result: Array, node: str) -> Array:
+    def _records(self, data: Data, steps: int | None, watched: tuple[str, ...], ends: bool) -> Any:
+        model, unroller, batch = self._model, self._unroller, data.take()
+        steps, batch = unroller.steps(model, batch, steps), unroller.with_noise(model, batch)
+        return unroller.records(model, batch, steps, watched, ends, data.labels)
+
+    def _state_in(self, data: Data, results: Mapping[str, Array]) -> State:
+        return {x.key: self._shaped(data, results[x.argument], x.node) for x in self._model.memory}
+
+    def _shaped(self, data: Data, result: Array, name: str) -> Array:
         leading = result.shape[: -1 - data.is_single]
-        return data.returned(result).reshape(*leading, *self.wiring.nodes[node].shape)
+        return data.returned(result).reshape(*leading, *self.wiring.shapes[name])
+
+    # Sensitivities
+
+    def input_gradients(
+        self,
+        X: Any = None,
+        steps: int | None = None,
+        *,
+        of: Any = None,
+        units: Any = None,
+        sequence: Any = None,
+        state: Mapping[Any, Any] | None = None,
+        interventions: Any = (),
+    ) -> Any:
+        """For each sample, the gradient in X, or in each frame, of a sum after the last step.
+
+        The sum is over the `units` `of` a node or an edge, by default the output. `of` may be a
+        traced function of the output, or (name, function). `units` indexes one sample, or is an
+        array of the whole batch's shape that weighs each sample's units.
+        """
+        calls = self._calls
+        data = calls.query(
+            marked_inputs(X, sequence), steps, state=state, interventions=interventions
+        )
+        gradients = input_gradients(calls, data, of, units, steps)
+        return _alone_or_all({name: self._shaped(data, x, name) for name, x in gradients.items()})
+
+    def jacobian(self, state: Any, X: Any) -> NDArray[Any]:
+        """The derivatives of the next state in this one, as (batch, units after, units before).
+
+        The units are those of `initial_state`'s arrays, flattened and joined in its order.
+        """
+        timestep = Timestep(self._calls, state, X)
+        jacobians = timestep.jacobian(np.arange(len(timestep.start)), timestep.start)
+        return jacobians[0] if timestep.is_single else jacobians
+
+    def fixed_points(
+        self, X: Any, starts: Any, *, tol: float = 1e-8, iterations: int = 200
+    ) -> FixedPoints:
+        """The states, stable or not, in which no unit moves by more than `tol` with X held.
+
+        A search in float64 begins at each row of the state `starts`.
+        """
+        timestep = Timestep(self._copy(dtype="float64")._calls, starts, X, "starts")
+        return fixed_points(timestep, tol, iterations)
 
     # Training
 
@@ -154,17 +243,25 @@ class FeedbackNet(Network[FeedbackModel]):
         loss_at: str = "last",
         truncate: int | None = None,
         inference_steps: int | None = None,
-    ) -> float:
-        """Run from zero states, update the weights once, and return the mean loss.
+        return_state: bool = False,
+        **conditions: Unpack[TrainingConditions],
+    ) -> Any:
+        """Run, update the weights once, and return the mean loss; with `return_state`, and then
+        the last state.
 
         `loss_at="all"` averages the loss over the steps from the input's arrival on, and then Y
         may have a target for each step. `truncate=k` cuts time into windows of k steps, counted
-        back from the last. States cross from one to the next, and gradients do not.
+        back from the last. States cross from one to the next, and gradients do not. `mask` is
+        true for the steps, samples or elements whose targets are used, and `sample_weight` weighs
+        each sample. Where nodes have priors, Y may be left out.
         """
         if inference_steps is not None:
             steps = aliased_steps(steps, inference_steps)
-        batch = self._labelled(marked_inputs(X, sequence), Y, loss_at).take()
-        return self._update(batch, steps, None, loss_at=loss_at, truncate=truncate)
+        data = self._calls.training(marked_inputs(X, sequence), Y, steps, loss_at, **conditions)
+        scoring = loss_at, truncate, bool(return_state)
+        results = self._unroller.update(self._model, data.take(), steps, None, *scoring)
+        loss = float(results["energy"])
+        return (loss, self._state_in(data, results)) if return_state else loss
 
     def gradients(
         self,
@@ -175,14 +272,15 @@ class FeedbackNet(Network[FeedbackModel]):
         sequence: Any = None,
         loss_at: str = "last",
         truncate: int | None = None,
+        **conditions: Unpack[TrainingConditions],
     ) -> dict[str, NDArray[Any]]:
         """What `train_step` would hand the optimiser, keyed like `state_dict`."""
-        batch = self._labelled(marked_inputs(X, sequence), Y, loss_at).take()
-        model, unroller = self._model, self._unroller
+        data = self._calls.training(marked_inputs(X, sequence), Y, steps, loss_at, **conditions)
+        model, unroller, batch = self._model, self._unroller, data.take()
         with self._executor.lock:
             steps = unroller.enough_steps(model, batch, steps)
-            loss, gradients = unroller.in_windows(model, batch, steps, loss_at, truncate)
-        if math.isnan(loss):
+            results, gradients = unroller.in_windows(model, batch, steps, loss_at, truncate)
+        if math.isnan(results["energy"]):
             unroller.refuse(batch)
         return gradients
 
@@ -190,6 +288,8 @@ class FeedbackNet(Network[FeedbackModel]):
         self,
         X: Any = None,
         Y: Any = None,
+        epochs: int = 1,
+        steps: int | None = None,
         *args: Any,
         sequence: Any = None,
         loss_at: str = "last",
@@ -198,45 +298,30 @@ class FeedbackNet(Network[FeedbackModel]):
     ) -> History:
         """`Network.fit`, with the options of `train_step`.
 
-        Validation inputs are sequences if the training ones are. They are scored at the last step.
+        Validation inputs are sequences if the training ones are. They are scored at the last step,
+        and no mask, weight, state or intervention applies to them.
         """
         inputs = marked_inputs(X, sequence)
+        conditions = {x: options.pop(x) for x in TrainingConditions.__annotations__ if x in options}
 
         def read(x: Any, y: Any, to_learn: bool = False, whose: str = "") -> Data:
-            return self._labelled(marked_like(inputs, x), y, loss_at, to_learn, whose)
+            own = {k: v for k, v in conditions.items() if not whose or k == "closed_loop"}
+            return self._calls.training(
+                marked_like(inputs, x), y, steps, loss_at, to_learn, whose, **own
+            )
 
         trainee = self._trainee(read, loss_at=loss_at, truncate=truncate)
-        return fit(trainee, unmarked(inputs), Y, *args, **options)
+        return fit(trainee, unmarked(inputs), Y, epochs, steps, *args, **options)
 
     def _attempt(
         self, batch: Batch, steps: int | None, step: TrainingStep | None, **scoring: Any
     ) -> Array:
-        return self._unroller.attempt(self._model, batch, steps, step, **scoring)
+        return self._unroller.attempt(self._model, batch, steps, step, **scoring)["energy"]
 
     def _update(
         self, batch: Batch, steps: int | None, step: TrainingStep | None, **scoring: Any
     ) -> float:
-        with self._executor.lock:
-            unroller, before = self._unroller, self._unroller.trained_steps
-            loss = float(unroller.attempt(self._model, batch, steps, step, **scoring))
-            if math.isnan(loss):
-                unroller.trained_steps = before
-                unroller.refuse(batch)
-            self._executor.is_trained = True
-        return loss
-
-    def _labelled(
-        self, X: Any, Y: Any, loss_at: str, to_learn: bool = True, whose: str = ""
-    ) -> Data:
-        """X, and Y with any target that changes from step to step read as frames."""
-        one_of("loss_at", loss_at, LOSS_AT)
-        if Y is None:
-            raise ValueError("A feedback network learns from targets: give Y.")
-        reader = self._reader
-        data = reader.data(X, None, to_learn, whose)
-        for port, y in reader.ports("Y", Y, whose):
-            data.add(port, marked_target(port.what, y, port.shape, data, loss_at))
-        return data
+        return float(self._unroller.update(self._model, batch, steps, step, **scoring)["energy"])
 
     # Indexing
 

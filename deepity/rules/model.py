@@ -43,6 +43,8 @@ class Model(ABC, Generic[OptionsT]):
 
     @classmethod
     def of(cls, wiring: Wiring, schedule: str, options: Any, frozen: tuple[str, ...] = ()) -> Self:
+        if not cls.overwrites_states:
+            refuse(wiring.dynamics, "can be used only in a FeedbackNet, since a PCN settles.")
         influences = cls.influences(pruned(wiring))
         return cls(wiring, Schedule(schedule, wiring, influences), options, frozen)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -15,12 +16,9 @@ from deepity.runtime.samples import real_array
 def mask_samples(what: str, values: Any, count: int, shape: Shape) -> NDArray[np.bool_]:
     """The mask may have a value for each element of each sample, one sample's elements that
     serve for all (an image's need not have channels), one value for each sample, or just one."""
-    mask = real_array(what, values)
-    if not np.isin(mask, (0, 1)).all():
-        raise ValueError(f"{what} must be True or 1 where an element is held, else False or 0.")
-    width = math.prod(shape)
+    mask, width = _booleans(what, values, "an element is held"), math.prod(shape)
     readings: list[NDArray[np.bool_]] = [
-        np.broadcast_to(sample, (count, *shape)).reshape(count, width) != 0
+        np.broadcast_to(sample, (count, *shape)).reshape(count, width)
         for lead, rest in ((1, mask.shape), (mask.shape[:1], mask.shape[1:]))
         if lead in (1, (1,), (count,)) and (dims := _sample_dims(rest, shape)) is not None
         for sample in [mask.reshape(-1, *dims)]
@@ -39,14 +37,51 @@ def mask_samples(what: str, values: Any, count: int, shape: Shape) -> NDArray[np
     return readings[0]
 
 
-def require_whole_distributions(name: str, held: NDArray[np.bool_], shape: Shape) -> None:
+def target_mask(what: str, values: Any, steps: int, count: int, shape: Shape) -> NDArray[np.bool_]:
+    """A mask by step, sample or element, or several of them in that order, as (steps or 1,
+    samples or 1, elements)."""
+    mask, readings = _booleans(what, values, "a target is used"), []
+    for has in itertools.product((True, False), repeat=3):
+        if has == (True, False, True) and count > 1:
+            continue
+        sizes, present = (steps, count, *shape), (*has[:2], *has[2:] * len(shape))
+        if sum(present) == mask.ndim:
+            reading = np.expand_dims(mask, [axis for axis, x in enumerate(present) if not x])
+            if all(n in (1, size) for n, size in zip(reading.shape, sizes, strict=True)):
+                readings.append(reading)
+    if not readings:
+        hint = ' A mask by step needs loss_at="all".' * (steps == 1)
+        raise ValueError(
+            f"{what} has shape {mask.shape}. It must run over the scored steps ({steps}), the rows "
+            f"({count}), the elements {shape}, or several of those in that order.{hint}"
+        )
+    first, leading = readings[0], readings[0].shape[:2]
+    if any((first != other).any() for other in readings[1:]):
+        raise ValueError(
+            f"{what} of shape {mask.shape} could run over more than one of the steps, the rows and "
+            f"the elements. Give it every axis of {(steps, count, *shape)}, with 1 for any that "
+            "it is the same along."
+        )
+    return np.broadcast_to(first, (*leading, *shape)).reshape(*leading, -1)
+
+
+def require_whole_distributions(
+    name: str, held: NDArray[np.bool_], shape: Shape, axis: int = 0
+) -> None:
     """Cross-entropy would ignore a class held at 0, and the others would no longer sum to 1."""
-    by_class = held.reshape(len(held), shape[0], -1)
+    by_class = held.reshape(len(held) * math.prod(shape[:axis]), shape[axis], -1)
     if (by_class != by_class[:, :1]).any():
         raise ValueError(
             f"mask[{name!r}] holds some of a sample's classes and not others, but cross-entropy "
             "scores them together. Hold all of them or none, or use energy='bernoulli'."
         )
+
+
+def _booleans(what: str, values: Any, meaning: str) -> NDArray[np.bool_]:
+    mask = real_array(what, values)
+    if not np.isin(mask, (0, 1)).all():
+        raise ValueError(f"{what} must be True or 1 where {meaning}, else False or 0.")
+    return np.asarray(mask != 0)
 
 
 def _sample_dims(found: Shape, shape: Shape) -> Shape | None:

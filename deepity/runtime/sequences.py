@@ -72,7 +72,7 @@ def steps_of(batch: Batch, steps: int | None, labels: Mapping[str, str]) -> int 
     steps, source = None if steps is None else whole_number("steps", steps, least=0), "steps"
     for key, x in batch.items():
         if x.ndim == 3 and len(x) != steps:
-            length = f"the length of {labels[key]}"
+            length = f"the length of {labels.get(key, key)}"
             if steps is not None:
                 raise ValueError(
                     f"A sequence has one frame for each timestep, but {source} is {steps} and "

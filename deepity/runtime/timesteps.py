@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from deepity.backends.base import Array
 from deepity.errors import DivergenceError, whole_number
 from deepity.rules.recurrent import programs
+from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, frames_key, is_carried
 from deepity.rules.recurrent.model import EVERY_STEP, FeedbackModel
 from deepity.runtime.executor import Executor, Recipe, Variables
 from deepity.runtime.inputs import Batch, require_finite, sample_count
@@ -35,7 +36,7 @@ class Unroller:
 
     def enough_steps(self, model: FeedbackModel, batch: Batch, steps: int | None) -> int:
         count, needed = self.steps(model, batch, steps), model.steps_to_reach
-        if count < max(needed.values()):
+        if count < max(needed.values()) and not (count and is_carried(batch)):
             output = max(needed, key=needed.__getitem__)
             raise ValueError(
                 f"The input needs {needed[output]} steps to reach {output!r} on the "
@@ -52,10 +53,31 @@ class Unroller:
         steps: int,
         labels: Mapping[str, str] = {},
     ) -> dict[str, Array]:
-        results = self._run(model, recipe, batch, steps)
+        results = self.run(model, recipe, batch, steps)
         if float(results["invalid"]):
             require_finite(batch, labels or self.labels)
         return results
+
+    def records(
+        self,
+        model: FeedbackModel,
+        batch: Batch,
+        steps: int,
+        watched: tuple[str, ...],
+        ends: bool,
+        labels: Mapping[str, str] = {},
+    ) -> dict[str, Array]:
+        """Each "record/<watched>"; and with `ends`, every slot after the last step."""
+        return self.query(
+            model, (programs.records, tuple(batch), watched, ends), batch, steps, labels
+        )
+
+    def with_noise(
+        self, model: FeedbackModel, batch: Batch, step: TrainingStep | None = None
+    ) -> Batch:
+        if not model.is_noisy:
+            return batch
+        return batch | {"keys": self.executor.noise_keys(model, sample_count(batch), step)}
 
     def attempt(
         self,
@@ -65,21 +87,36 @@ class Unroller:
         step: TrainingStep | None,
         loss_at: str,
         truncate: int | None,
-    ) -> Array:
-        """Queue one update. The result is its loss; or NaN, if it was refused and not made."""
+        ends: bool = False,
+    ) -> dict[str, Array]:
+        """Queue one update. Its "energy" is the loss; or NaN, if it was refused and not made."""
         steps = self.enough_steps(model, batch, steps)
         if truncate is not None and whole_number("truncate", truncate) < steps:
-            loss, gradients = self.in_windows(model, batch, steps, loss_at, truncate, step)
-            if not math.isnan(loss):
+            results, gradients = self.in_windows(model, batch, steps, loss_at, truncate, step)
+            if not math.isnan(results["energy"]):
                 self.executor.apply(model, gradients, step)
         else:
+            batch = self.with_noise(model, batch, step)
             stride = model.stride(batch, steps) if loss_at == "last" else EVERY_STEP
             turns = steps // stride.length
-            scoring = _scoring(model, turns, loss_at)
-            recipe = programs.training_step, tuple(batch), stride
-            loss = self._run(model, recipe, batch, turns, scoring, step)["energy"]
+            scoring = _scoring(model, batch, turns, loss_at, step)
+            recipe = programs.training_step, tuple(batch), stride, ends
+            results = self.run(model, recipe, batch, turns, scoring, step)
         self.trained_steps = steps
-        return loss
+        return results
+
+    def update(
+        self, model: FeedbackModel, batch: Batch, *args: Any, **scoring: Any
+    ) -> dict[str, Array]:
+        """As `attempt`, but it raises the reason for a refusal."""
+        with self.executor.lock:
+            before = self.trained_steps
+            results = self.attempt(model, batch, *args, **scoring)
+            if math.isnan(results["energy"]):
+                self.trained_steps = before
+                self.refuse(batch)
+            self.executor.is_trained = True
+        return results
 
     def in_windows(
         self,
@@ -89,28 +126,29 @@ class Unroller:
         loss_at: str,
         truncate: int | None,
         step: TrainingStep | None = None,
-    ) -> tuple[float, Variables]:
-        """The loss and its gradients. Only one window's states are stored at a time."""
-        first = min(model.steps_to_reach.values()) if loss_at == "all" else steps
+    ) -> tuple[dict[str, Array], Variables]:
+        """The last slots with the whole "energy", and its gradients. Only one window's states are
+        stored at a time."""
+        batch = self.with_noise(model, batch, step)
+        scoring = _scoring(model, batch, steps, loss_at, step)
+        firsts = {key: int(x) for key, x in scoring.items() if key.startswith("first/")}
         length = steps if truncate is None else whole_number("truncate", truncate)
-        stops = range(steps, first - 1, -length)[::-1]
+        stops = range(steps, 0 if model.priors else min(firsts.values()), -length)[::-1]
         begin = max(stops[0] - length, 0)
-        results = {}
-        if begin:
-            results = self.query(
-                model, (programs.last_slots, tuple(batch)), window(batch, 0, begin), begin
-            )
+        results = self.records(model, window(batch, 0, begin), begin, (), True) if begin else {}
         loss = 0.0
         gradients: Variables = {}
         for start, stop in pairwise([begin, *stops]):
             part = window(batch, start, stop)
-            part |= {x.argument: results[x.argument] for x in model.memory if results}
-            recipe, scoring = (programs.window, tuple(part)), _scoring(model, steps, loss_at, start)
-            results = self._run(model, recipe, part, stop - start, scoring, step)
+            part |= {x.argument: results[x.argument] for x in model.slots if results}
+            scalars = scoring | {key: x - start for key, x in firsts.items()} | {"start": start}
+            results = self.run(
+                model, (programs.window, tuple(part)), part, stop - start, scalars, step
+            )
             loss += float(results["energy"])
             slopes = self.executor.gradients_in(results)
             gradients = {key: x + gradients.get(key, 0) for key, x in slopes.items()}
-        return loss, gradients
+        return results | {"energy": loss}, gradients
 
     def refuse(self, batch: Batch) -> NoReturn:
         require_finite(batch, self.labels)
@@ -119,7 +157,7 @@ class Unroller:
             "Lower the learning rate, bound the states with TanH, or use truncate=."
         )
 
-    def _run(
+    def run(
         self,
         model: FeedbackModel,
         recipe: Recipe,
@@ -128,14 +166,34 @@ class Unroller:
         scalars: Mapping[str, float] = {},
         step: TrainingStep | None = None,
     ) -> dict[str, Array]:
-        arguments = {**batch, **scalars, "batch": sample_count(batch), "steps": steps}
+        sizes = {"batch": sample_count(batch), "steps": steps, "start": 0, "last": steps - 1}
+        arguments = {**batch, **sizes, **scalars}
+        for name in model.wiring.inputs if model.options.init == "forward" else ():
+            if frames_key(name) in batch:
+                arguments[f"opening/{name}"] = batch[frames_key(name)][0]
         return self.executor.run(model, recipe, arguments, step)
 
 
-def _scoring(model: FeedbackModel, steps: int, loss_at: str, start: int = 0) -> dict[str, float]:
-    """The arguments that make the loss a mean over the scored steps, for a window from `start`."""
-    scoring: dict[str, float] = {}
+def _scoring(
+    model: FeedbackModel, batch: Batch, steps: int, loss_at: str, step: TrainingStep | None
+) -> dict[str, float]:
+    """The arguments that make the loss a weighted mean over the samples and steps it scores."""
+    weights, scoring = batch.get(SAMPLE_WEIGHT), dict[str, float]()
+
+    def scale(first: int, used: Array | None = None) -> float:
+        if used is None and weights is None:
+            return 1 / (steps - first)
+        each: Array = (1 if used is None else used) * (1 if weights is None else weights)
+        own = float(each[first:].sum() if each.ndim == 3 else each.sum() * (steps - first))
+        if step is None:
+            return sample_count(batch) / own if own else 0.0
+        whole = sum(step.ranks.gather(own if step.share.size else 0.0))
+        return step.share.whole / whole if whole else 0.0
+
     for name, arrival in model.steps_to_reach.items():
-        first = (arrival if loss_at == "all" else steps) - 1
-        scoring["scale/" + name], scoring["first/" + name] = 1 / (steps - first), first - start
+        first = steps - 1 if loss_at == "last" else 0 if is_carried(batch) else arrival - 1
+        used = batch.get(f"used/{name}", batch.get(f"frames/used/{name}"))
+        scoring[f"scale/{name}"], scoring[f"first/{name}"] = scale(first, used), first
+    if model.priors:
+        scoring["prior_scale"] = scale(0)
     return scoring

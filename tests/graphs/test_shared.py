@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import deepity as dp
-from deepity.layers.shared import Shared
 from deepity.networks.network import _assembled
 from tests.support.compare import assert_close
 
@@ -17,9 +16,9 @@ X = np.random.default_rng(0).normal(size=(6, 4))
 
 
 def tied(kind, **keywords):
-    square = Shared("u", dp.Linear(3, 3))
-    back = Shared("w", dp.Linear(3, 4), transpose=True)
-    layers = Shared("w", dp.Linear(4, 3)), dp.TanH(), square, dp.TanH(), square, back
+    square = dp.Shared("u", dp.Linear(3, 3))
+    back = dp.Shared("w", dp.Linear(3, 4), transpose=True)
+    layers = dp.Shared("w", dp.Linear(4, 3)), dp.TanH(), square, dp.TanH(), square, back
     return kind(*layers, dtype="float64", **keywords)
 
 
@@ -42,7 +41,7 @@ def test_a_slice_keeps_the_shared_weights():
 
 
 def test_shared_weights_learn_through_the_edge_that_is_not_lesioned():
-    layer, graph = Shared("w", dp.Linear(4, 4)), dp.Graph().node("x", 4).node("y", 4)
+    layer, graph = dp.Shared("w", dp.Linear(4, 4)), dp.Graph().node("x", 4).node("y", 4)
     graph.connect("x", "y", layer).connect("y", "y", layer)
     net = dp.FeedbackNet(graph, inputs="x", outputs="y", fuse=False).configure(seed=0)
     before = net.state_dict()["w.weight"]
@@ -56,9 +55,9 @@ def test_shared_weights_learn_through_the_edge_that_is_not_lesioned():
     [
         ([dp.TanH(), dp.Linear(4, 4)] * 2, r"used twice, in layers 1 and 3.*Shared.*new object"),
         ([*[dp.Merger("s", dp.Linear(4, 4))] * 2, dp.Splitter("s")], "used twice"),
-        ([Shared("w", dp.Linear(4, 3)), Shared("w", dp.Linear(3, 4))], "transpose=True"),
-        ([dp.Linear(4, 4), Shared("0", dp.Linear(4, 4))], r"the key '0\.weight'"),
-        ([Shared("w", dp.TanH())], "no weights to share"),
+        ([dp.Shared("w", dp.Linear(4, 3)), dp.Shared("w", dp.Linear(3, 4))], "transpose=True"),
+        ([dp.Linear(4, 4), dp.Shared("0", dp.Linear(4, 4))], r"the key '0\.weight'"),
+        ([dp.Shared("w", dp.TanH())], "no weights to share"),
     ],
 )
 def test_what_is_ambiguous_is_refused(layers, message):

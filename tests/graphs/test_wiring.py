@@ -97,10 +97,6 @@ def pair(**options):
         (lambda: dp.FeedbackNet(pair().connect("x", "y"), inputs="x"), "needs both inputs="),
         (lambda: dp.FeedbackNet(pair(), inputs="x", outputs="x"), "cannot be an output too"),
         (
-            lambda: dp.FeedbackNet(pair(prior="sparse").connect("x", "y"), inputs="x", outputs="y"),
-            "'y' has a prior, which only a PCN can use",
-        ),
-        (
             lambda: dp.PCN(
                 pair(state=False).node("z", 2).connect("x", "y").connect("y", "z", delay=1),
                 inputs="x",

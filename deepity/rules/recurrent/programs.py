@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.ir.program import Program
+from deepity.compiler.trace import ops
+from deepity.compiler.trace.batch import argument, per_sample, samples, spread
+from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.programs import program_of
-from deepity.compiler.trace.tensor import Tensors
+from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.rules.delays import Slot
+from deepity.rules.recurrent.arguments import Arguments, frames_key
 from deepity.rules.recurrent.model import FeedbackModel, Stride
+from deepity.rules.recurrent.step import Slots, Step
 
 Given = tuple[str, ...]
 
 
-def training_step(model: FeedbackModel, given: Given, stride: Stride) -> Program:
-    return model.update(given, stride).applied()
+def training_step(model: FeedbackModel, given: Given, stride: Stride, ends: bool) -> Program:
+    """With `ends`, it gives the slots after the last step too."""
+    update = model.update(given, stride)
+    return update.applied(_named(update.ended) if ends else {})
 
 
 def window(model: FeedbackModel, given: Given) -> Program:
     """The gradients over some steps, and the slots after them."""
     update = model.update(given)
-    return update.reported({slot.argument: x for slot, x in update.ended.items()})
+    return update.reported(_named(update.ended))
 
 
 def last_outputs(model: FeedbackModel, given: Given, stride: Stride) -> Program:
@@ -26,13 +36,55 @@ def last_outputs(model: FeedbackModel, given: Given, stride: Stride) -> Program:
     return _checked(model, given, {f"state/{x}": final[Slot(x)] for x in model.wiring.outputs})
 
 
-def last_slots(model: FeedbackModel, given: Given) -> Program:
-    return _checked(model, given, {slot.argument: x for slot, x in model.run(given)[0].items()})
+def records(model: FeedbackModel, given: Given, watched: tuple[str, ...], ends: bool) -> Program:
+    final, frames = model.run(given, watched)
+    results = {f"record/{name}": x for name, x in frames.items()}
+    return _checked(model, given, results | (_named(final) if ends else {}))
 
 
-def records(model: FeedbackModel, given: Given, watched: tuple[str, ...]) -> Program:
-    _, frames = model.run(given, watched)
-    return _checked(model, given, {f"record/{name}": x for name, x in frames.items()})
+def input_gradients(
+    model: FeedbackModel, given: Given, name: str, f: Callable[[Tensor], Tensor] | None
+) -> Program:
+    """Of the sum of f(name) after step "last", or of its units that "chosen/units" marks."""
+    carried, step = model.traced(given)
+    arguments, x, shapes = step.arguments, step.value(name), model.wiring.shapes
+    is_last = spread(arguments.loop.step >= argument("last"), x)
+    # At the earlier steps f is given ones, since at zeros its gradient could be infinite.
+    score = x if f is None else f(ops.where(is_last, x, 1))
+    if not isinstance(score, Tensor) or not score.batched:
+        raise ValueError(f"The function in of= must give (batch, ...), not {score!r}.")
+    if "chosen/units" in given:
+        if score.dims != x.dims:
+            raise ValueError(f"units= needs a function that keeps the shape of {name!r}.")
+        score = score * samples("chosen/units", x.dims)
+    unknowns = {}
+    for node in model.wiring.inputs:
+        unknowns[f"gradient/{node}"] = arguments.flat(f"clamp/{node}", shapes[node])
+        if frames_key(node) in given and model.options.init == "forward":
+            unknowns[f"opening/{node}"] = arguments.flat(f"opening/{node}", shapes[node])
+    slopes = model.through_time(carried, step, per_sample(spread(is_last, score) * score), unknowns)
+    arguments.loop.close(step.following)
+    return _checked(model, given, slopes)
+
+
+def pulled_back(model: FeedbackModel, given: Given) -> Program:
+    """The memory after one timestep; and each "slope/<slot>", the gradient in the memory before
+    it of the one after, weighted by each "seed/<slot>"."""
+    arguments, shapes = Arguments(given, Scan()), model.wiring.shapes
+    stored = {slot: samples(slot.argument, shapes[slot.node]) for slot in model.slots}
+
+    def weighted(memory: Slots) -> list[Tensor]:
+        after = Step(model, arguments, stored | memory).following
+        return [after[x] * samples(f"seed/{x.argument}", shapes[x.node]) for x in memory]
+
+    slopes = gradient(weighted, {slot: stored[slot] for slot in model.memory})
+    after = Step(model, arguments, stored).following
+    results = {f"slope/{slot.argument}": x for slot, x in slopes.items()}
+    return program_of(results | _named({slot: after[slot] for slot in slopes}))
+
+
+def _named(slots: Slots) -> Tensors:
+    return {slot.argument: x for slot, x in slots.items()}
 
 
 def _checked(model: FeedbackModel, given: Given, results: Tensors) -> Program:

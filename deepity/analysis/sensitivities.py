@@ -1,0 +1,53 @@
+"""How a feedback network's units depend on its input."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from deepity.backends.base import Array
+from deepity.graphs.lesions import site_meant, units_meant
+from deepity.graphs.wiring import Wiring
+from deepity.rules.recurrent import programs
+from deepity.runtime.conditions import CallReader, attach
+from deepity.runtime.inputs import Data
+from deepity.runtime.samples import real_array
+
+
+def input_gradients(
+    calls: CallReader, data: Data, of: Any, units: Any, steps: int | None
+) -> dict[str, Array]:
+    """For each input, flat samples or frames."""
+    model, unroller = calls.model, calls.unroller
+    name, f = _scored(model.wiring, of)
+    if units is not None:
+        attach(data, "chosen/units", "units", _chosen(name, model.wiring, units, data.count))
+    batch = data.take()
+    steps = (unroller.enough_steps if name in model.wiring.outputs else unroller.steps)(
+        model, batch, steps
+    )
+    recipe = programs.input_gradients, tuple(batch), name, f
+    results = unroller.query(model, recipe, batch, steps, data.labels)
+    gradients = {x: results[f"gradient/{x}"] for x in model.wiring.inputs}
+    for node, frames in gradients.items():
+        if f"opening/{node}" in results:  # the forward start read the first frame too
+            frames[0] += results[f"opening/{node}"]
+    return gradients
+
+
+def _scored(wiring: Wiring, of: Any) -> tuple[str, Any]:
+    """A node or an edge, and the function of it, if any."""
+    is_pair = isinstance(of, tuple) and len(of) == 2 and callable(of[1])
+    name, f = of if is_pair else (None, of) if callable(of) else (of, None)
+    if name is None and len(wiring.outputs) > 1:
+        raise ValueError(f"of= must name one of {list(wiring.outputs)}, or another node.")
+    return site_meant(wiring, wiring.outputs[0] if name is None else name), f
+
+
+def _chosen(name: str, wiring: Wiring, units: Any, count: int) -> Array:
+    shape = wiring.shapes[name]
+    if tuple(getattr(units, "shape", ())) == (count, *shape):
+        return real_array("units", units).reshape(count, -1)
+    return np.isin(np.arange(math.prod(shape)), units_meant(name, shape, units))[None]

@@ -1,0 +1,266 @@
+"""Reading all of a feedback network's call into one `Data`.
+
+Whatever differs by sample or by timestep is one more array there, and so is shuffled, chunked and
+cut into windows with the inputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.backends.base import Array
+from deepity.errors import one_of, refuse, whole_number
+from deepity.graphs.interventions import KINDS, Change, Intervention
+from deepity.graphs.lesions import sites_meant, units_meant
+from deepity.graphs.wiring import Wiring
+from deepity.rules.energies import CrossEntropy
+from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, frames_key
+from deepity.rules.recurrent.model import FeedbackModel
+from deepity.runtime.inputs import Data
+from deepity.runtime.masks import require_whole_distributions, target_mask
+from deepity.runtime.reader import Reader
+from deepity.runtime.samples import Form, Frames, Port, real_array
+from deepity.runtime.sequences import marked_target
+from deepity.runtime.timesteps import Unroller
+
+LOSS_AT = ("last", "all")
+
+
+class Conditions(TypedDict, total=False):
+    """The keywords of every call that runs a feedback network."""
+
+    state: Mapping[Any, Any] | None
+    interventions: Sequence[Intervention] | Intervention
+    closed_loop: bool | Mapping[str, str]
+
+
+class TrainingConditions(Conditions, total=False):
+    mask: Any
+    sample_weight: Any
+
+
+@dataclass(frozen=True)
+class CallReader:
+    model: FeedbackModel
+    reader: Reader
+    unroller: Unroller
+
+    def query(self, X: Any, steps: int | None, **conditions: Any) -> Data:
+        data = self.reader.data(X)
+        if conditions:
+            self._add_conditions(data, self._steps(data, steps), **conditions)
+        return data
+
+    def training(
+        self,
+        X: Any,
+        Y: Any,
+        steps: int | None,
+        loss_at: str,
+        to_learn: bool = True,
+        whose: str = "",
+        *,
+        mask: Any = None,
+        sample_weight: Any = None,
+        **conditions: Any,
+    ) -> Data:
+        """X, and Y with any target that changes from step to step read as frames."""
+        one_of("loss_at", loss_at, LOSS_AT)
+        if Y is None and not self.model.priors:
+            raise ValueError("This network learns from targets: give Y, or give a node a prior=.")
+        data = self.reader.data(X, None, to_learn, whose)
+        given = () if Y is None else self.reader.ports("Y", Y, whose)
+        targets = [(x, marked_target(x.what, y, x.shape, data, loss_at)) for x, y in given]
+        masks = {} if mask is None else _masks_by_node(mask, [port.node for port, _ in targets])
+        if masks or conditions:
+            steps = self._steps(
+                data, steps, *(len(y.values) for _, y in targets if type(y) is Frames)
+            )
+            self._add_conditions(data, steps, **conditions)
+        for port, y in targets:
+            if port.node in masks:
+                y = self._masked(data, port, y, masks[port.node], steps if loss_at == "all" else 1)
+            data.add(port, y)
+        if sample_weight is not None:
+            weights = real_array("sample_weight", sample_weight)
+            is_usable = np.all((weights >= 0) & (weights < np.inf))
+            if weights.shape not in ((data.count,), (data.count, 1)) or not is_usable:
+                raise ValueError(
+                    f"sample_weight must be {data.count} finite numbers, one for each row and none "
+                    f"negative. Its shape is {weights.shape}."
+                )
+            attach(data, SAMPLE_WEIGHT, "sample_weight", weights.reshape(-1, 1))
+        return data
+
+    def add_state(self, data: Data, state: Any, what: str = "state") -> Data:
+        memory = self.model.memory
+        keys = [slot.key for slot in memory]
+        if not isinstance(state, Mapping) or set(state) != set(keys):
+            found = list(state) if isinstance(state, Mapping) else type(state).__name__
+            raise ValueError(
+                f"{what} must be a dict with the keys {keys}, as initial_state gives, not {found}."
+            )
+        for slot in memory:
+            shape = self.model.wiring.shapes[slot.node]
+            data.add(
+                Port(slot.argument, f"{what}[{slot.key!r}]", slot.node, shape), state[slot.key]
+            )
+        return data
+
+    def _steps(self, data: Data, steps: int | None, *lengths: int) -> int:
+        """Lengths that disagree are refused when the call runs."""
+        if steps is None and (lengths or data.lengths):
+            return max([*lengths, *data.lengths])
+        return self.unroller.steps(self.model, {}, steps)
+
+    def _add_conditions(
+        self,
+        data: Data,
+        steps: int,
+        state: Any = None,
+        interventions: Any = (),
+        closed_loop: Any = False,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise TypeError(f"This call takes no {' or '.join(f'{x}=' for x in unknown)}.")
+        wiring = self.model.wiring
+        if state is not None:
+            self.add_state(data, state)
+        for name, output in _looped(wiring, closed_loop).items():
+            _close_loop(data, wiring.inputs.index(name), output, steps)
+        is_listed = isinstance(interventions, list | tuple | None)
+        for number, each in enumerate(interventions or () if is_listed else [interventions]):
+            _add_intervention(data, wiring, number, each, steps)
+
+    def _masked(self, data: Data, port: Port, y: Any, values: Any, steps: Any) -> Any:
+        """The target with something harmless wherever it is not to be read."""
+        name, shape, has_frames = port.node, port.shape, type(y) is Frames
+        what = "mask" if len(self.model.wiring.outputs) == 1 else f"mask[{name!r}]"
+        mask: Array = target_mask(what, values, whole_number("steps", steps), data.count, shape)
+        used, filler, axis = mask.any(-1, keepdims=True), 0.0, port.class_axis or 0
+        if isinstance(self.model.predictions[name][0].energy, CrossEntropy):
+            require_whole_distributions(name, mask.reshape(-1, mask.shape[-1]), shape, axis)
+            filler = 1 / shape[axis]
+        attach(data, f"used/{name}", what, used)
+        if (mask != used).any():
+            attach(data, f"mask/{name}", what, mask)
+
+        array = real_array(port.what, data.ordered(port, y.values if has_frames else y))
+        rows = (len(array), data.count) if has_frames else (data.count,)
+        read = mask if has_frames else mask.any(0)
+        by_class = read.reshape(*read.shape[:-1], *shape).any(axis - len(shape))
+        for kept, harmless in ((read, filler), (by_class.reshape(*read.shape[:-1], -1), 0)):
+            if array.size == math.prod(rows) * kept.shape[-1] and len(kept) in (1, rows[0]):
+                array = np.where(kept, array.reshape(*rows, -1), harmless).reshape(array.shape)
+                break
+        return Frames(array) if has_frames else array
+
+
+def attach(data: Data, key: str, what: str, array: NDArray[Any]) -> None:
+    """Add flat samples, or frames of them. One sample serves for all, and one frame is held."""
+    if array.ndim == 3 and len(array) == 1:
+        array = array[0]
+    every = np.broadcast_to(array, (*array.shape[:-2], data.count, array.shape[-1]))
+    is_single = data.is_single
+    data.add(Port(key, what, key, array.shape[-1:]), Frames(every) if array.ndim == 3 else every)
+    data.is_single = is_single
+
+
+def _masks_by_node(mask: Any, scored: list[str]) -> Mapping[str, Any]:
+    refuse(["mask="] * (not scored), "says which targets are used, and this call has no Y.")
+    if isinstance(mask, Mapping):
+        return {one_of("output", name, scored): x for name, x in mask.items()}
+    return dict.fromkeys(scored, mask)
+
+
+def _looped(wiring: Wiring, closed_loop: Any) -> Mapping[str, str]:
+    """The output that each input is to take."""
+    if not isinstance(closed_loop, Mapping):
+        if not one_of("value for closed_loop", closed_loop, (True, False)):
+            return {}
+        if len(wiring.inputs + wiring.outputs) > 2:
+            raise ValueError("With several inputs or outputs, give closed_loop={input: output}.")
+        closed_loop = {wiring.inputs[0]: wiring.outputs[0]}
+    for name, output in closed_loop.items():
+        takes = wiring.shapes[one_of("input", name, wiring.inputs)]
+        if takes != wiring.shapes[one_of("output", output, wiring.outputs)]:
+            raise ValueError(
+                f"closed_loop would feed {output!r}, of shape {wiring.shapes[output]}, to "
+                f"{name!r}, of shape {takes}. They must be the same."
+            )
+    return dict(closed_loop)
+
+
+def _close_loop(data: Data, number: int, output: str, steps: int) -> None:
+    """The input's frames, or its held value as one, are padded to the length of the call."""
+    port, array, form = data.arrays[number]
+    form = form or Form()
+    frames: Array = array if form.has_frames else array[:, None]
+    given = frames.shape[1]
+    if given >= steps:
+        raise ValueError(
+            f"closed_loop starts once {port.what} ends, after {given} of this call's {steps} "
+            "steps, so it would never start. Give more steps=."
+        )
+    padded = frames[:, np.minimum(np.arange(steps), given - 1)]
+    data.arrays[number] = (
+        port._replace(key=frames_key(port.node)),
+        padded,
+        form._replace(has_frames=True),
+    )
+    attach(
+        data, f"loop/{number}/{output}", "closed_loop", np.arange(steps).reshape(-1, 1, 1) >= given
+    )
+
+
+def _add_intervention(data: Data, wiring: Wiring, number: int, given: Any, steps: int) -> None:
+    if type(given) not in KINDS.values():
+        raise TypeError(f"interventions must be a list of {', '.join(KINDS)}, not of {given!r}.")
+    what, value = repr(given), real_array(f"The value of {given!r}", given.value)
+    if not np.isfinite(value).all():
+        raise ValueError(f"The value of {what} has a NaN or an infinity.")
+    for site in sites_meant(wiring, given.node):
+        shape, change = wiring.shapes[site], Change(number, type(given).__name__, site)
+        places = units_meant(site, shape, given.units)
+        full = (steps, data.count, *places.shape)
+        aligned = (1,) * (len(full) - value.ndim) + value.shape
+        if len(aligned) > len(full) or any(
+            a not in (1, n) for a, n in zip(aligned, full, strict=True)
+        ):
+            raise ValueError(
+                f"The value of {what} has shape {value.shape}, which does not broadcast to "
+                f"{full}: the call's timesteps, its rows, and the units chosen."
+            )
+        values, units = (np.zeros((*lead, math.prod(shape))) for lead in (aligned[:2], (1,)))
+        values[:, :, places], units[:, places] = value.reshape(aligned), 1
+        window = _window(what, given.at, steps).reshape(-1, 1, 1)
+        for role, array in (("value", values), ("units", units), ("window", window)):
+            attach(data, change.argument(role), what, array)
+
+
+def _window(what: str, at: Any, steps: int) -> NDArray[np.bool_]:
+    """True at these timesteps. A window may run past the end, so long as it begins before."""
+    if isinstance(at, tuple) and len(at) == 2:
+        raise ValueError(f"at={at} of {what} is ambiguous. Write range{at}, or {list(at)}.")
+    window = np.zeros(max(steps, 1), bool)
+    if at is None or isinstance(at, slice):
+        at = at or slice(None)
+        chosen = np.append(np.arange(steps)[at], np.arange(steps, (at.start or 0) + 1)[-1:])
+    else:
+        chosen = real_array(f"at= of {what}", list(at) if isinstance(at, set) else at).ravel()
+    if chosen.dtype == bool and len(chosen) == steps:
+        chosen = np.flatnonzero(chosen)
+    if chosen.size and chosen.dtype.kind not in "iu":
+        raise ValueError(f"at= of {what} must be timesteps, or {steps} booleans, not {at!r}.")
+    within = chosen[(chosen >= -steps) & (chosen < steps)].astype(int)
+    if steps and chosen.size and not within.size:
+        raise ValueError(f"{what} acts at={at!r}, but this call's timesteps are 0 to {steps - 1}.")
+    window[within] = True
+    return window

@@ -1,9 +1,13 @@
+import matplotlib.pyplot as plt
+import networkx as nx
 import numpy as np
 import pytest
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 import deepity as dp
 from deepity import plot
+from deepity.plot.style import FEEDBACK, FORWARD, LATERAL
 from tests.support.graphs import ladder
 
 X = np.random.default_rng(0).normal(size=(6, 4))
@@ -52,8 +56,6 @@ def test_energy_has_a_curve_for_each_layer(net, ax):
 
 
 def test_history_has_axes_for_each_metric(net):
-    import matplotlib.pyplot as plt
-
     plt.switch_backend("agg")
     history = net.fit(X, X, epochs=3, validation=(X, X), progress=False)
     axes = plot.history(history)
@@ -74,3 +76,46 @@ def test_images_of_no_known_shape_are_refused(ax):
     with pytest.raises(ValueError, match=r"not \(3, 6\).*give shape="):
         plot.images(np.ones((3, 6)), ax=ax)
     assert plot.images(np.ones((3, 6)), shape=(3, 1, 2), ax=ax) is ax
+
+
+def areas():
+    """Two areas side by side, and one above them."""
+    graph = dp.Graph().node("x", 2).node("a", 2).node("b", 2).node("top", 2)
+    for source, target in ["xa", "xb", "ab", ("b", "top")]:
+        graph.connect(source, target)
+    return graph.connect("b", "a", feedback=True).connect("top", "a", feedback=True)
+
+
+def test_lateral_edges_are_told_from_top_down_ones(ax):
+    colors = [to_hex(arrow.get_edgecolor()) for arrow in plot.graph(areas(), ax).patches]
+    assert colors == [FORWARD, FORWARD, LATERAL, FORWARD, LATERAL, FEEDBACK]
+    assert [text.get_position()[0] for text in ax.texts] == [0, 1, 1, 2]
+
+
+def test_a_matrix_has_a_cell_for_each_edge(ax):
+    cells = plot.matrix(areas(), ax).images[0].get_array()
+    assert [to_hex(x) for x in cells[1]] == [FORWARD, "#ffffff", LATERAL, FEEDBACK]
+
+
+def test_nodes_go_where_they_are_put(ax):
+    pos = {"x": (0, 0), "a": (0, 0.1), "b": (0.2, 0), "top": (0.2, 0.1)}
+    texts = plot.graph(areas(), ax, pos).texts
+    np.testing.assert_allclose([x.get_position() for x in texts], 10 * np.array([*pos.values()]))
+    with pytest.raises(ValueError, match="none for 'a'"):
+        plot.graph(areas(), ax, {"x": (0, 0)})
+
+
+def test_no_two_of_thirty_areas_overlap():
+    plt.switch_backend("agg")
+    ax = plot.graph(dp.Graph.from_networkx(nx.gnm_random_graph(30, 228, 0, True), 0, shape=16))
+    ax.figure.draw_without_rendering()
+    boxes = [text.get_bbox_patch().get_window_extent() for text in ax.texts]
+    plt.close(ax.figure)
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 30
+
+
+def test_activity_has_a_line_for_each_unit(ax):
+    frames = np.random.default_rng(0).normal(size=(5, 3, 4))
+    lines = plot.activity({"h": frames}, sample=1, units=2, ax=ax).lines
+    expected = [*frames[:, 1, :2].T, frames[:, 1].mean(1)]
+    np.testing.assert_allclose([line.get_ydata() for line in lines], expected)

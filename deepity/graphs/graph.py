@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of, real_number, refuse, shape_of, whole_number
+from deepity.graphs.connectomes import LayersOf, add_networkx
 from deepity.layers.activations import Function
 from deepity.layers.base import Layer
 
@@ -153,6 +155,41 @@ class Graph:
         graph = Graph()
         graph.nodes, graph.edges = dict(self.nodes), dict(self.edges)
         return graph
+
+    def include(self, other: Graph, prefix: str) -> Graph:
+        """Add a copy of `other`, with weights of its own, in which "a" is "<prefix>.a".
+
+        The edge "a->b" is "<prefix>.a-><prefix>.b". Weights that are `Shared` stay so.
+        """
+        prefix = f"{checked_name('An included graph', prefix)}."
+        joined, nodes, edges = self.copy(), other.nodes.values(), deepcopy(other.edges).values()
+        for node in nodes:
+            joined.node(**vars(replace(node, name=prefix + node.name)))
+        for edge in edges:
+            is_named = edge.name != f"{edge.source}->{edge.target}"
+            joined.connect(
+                prefix + edge.source,
+                prefix + edge.target,
+                *(layer for _, layer in edge.layers),
+                name=prefix + edge.name if is_named else None,
+                **{key: getattr(edge, key) for key in ("feedback", "error", "weight", "delay")},
+            )
+        self.nodes, self.edges = joined.nodes, joined.edges
+        return self
+
+    @classmethod
+    def from_networkx(
+        cls, graph: nx.Graph[Any], inputs: Any = None, layers: LayersOf | None = None, **node: Any
+    ) -> Graph:
+        """Attributes named as the options of `node` and `connect` are used as those.
+
+        Other keywords, such as `shape=`, are defaults for the nodes; `inputs` take only the shape.
+        An edge with no "layers" gets `layers(source, target, attributes)`, or a `Linear`, and its
+        "weight" is for that function alone. An edge in a cycle, unless its "feedback" says
+        otherwise, is feedback if it leads back towards the `inputs`: by default, the nodes that no
+        edge enters. An undirected edge runs both ways.
+        """
+        return add_networkx(cls(), graph, inputs, layers, node)
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
         """A copy whose edges are keyed by name, with every declared property as an attribute."""

@@ -54,7 +54,8 @@ class Wiring:
         self.incoming: dict[str, list[Edge]] = {name: [] for name in self.nodes}
         for edge in self.edges.values():
             self.incoming[edge.target].append(edge)
-        self.states = [name for name in self._forward_order() if self.nodes[name].state]
+        self.order = self._forward_order()
+        self.states = [name for name in self.order if self.nodes[name].state]
         self.cells = cells_in(self.nodes, self.incoming)
         # The node that each of their memories belongs to.
         self.memories = {x: n for n, cell in self.cells.items() for x in memories_of(n, cell)[1:]}

@@ -3,7 +3,7 @@
 Each function draws on `ax`, or on a new figure, and returns the axes.
 """
 
-from deepity.plot.diagrams import graph, schedule
-from deepity.plot.results import energy, flow, history, images
+from deepity.plot.diagrams import graph, matrix, schedule
+from deepity.plot.results import activity, energy, flow, history, images
 
-__all__ = ["energy", "flow", "graph", "history", "images", "schedule"]
+__all__ = ["activity", "energy", "flow", "graph", "history", "images", "matrix", "schedule"]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from deepity.errors import whole_number
 from deepity.graphs.graph import Graph, Node
 from deepity.graphs.schedules import Schedule
 from deepity.graphs.wiring import Wiring
+from deepity.plot.layout import COLORS, Point, edge_kinds, given_places, in_columns, on_a_circle
 from deepity.plot.style import FAINT, FEEDBACK, FORWARD, count_along_x, new_axes, plain
 
 if TYPE_CHECKING:
@@ -17,40 +20,85 @@ if TYPE_CHECKING:
 
     from deepity.networks.network import Network
 
-Point = tuple[float, float]
-
 MERGE_SIGNS = {"add": "+", "mul": r"$\times$", "concat": "||"}
 CLEARANCE = 0.35  # from an arrow to the centre of a node that it passes, in columns
+MANY_EDGES = 40  # beyond which nodes go round a circle, and arrows are thin
 
 
-def graph(net: Network[Any] | Graph, ax: Axes | None = None) -> Axes:
-    """Nodes from left to right. Forward edges are blue, feedback orange, lesioned ones dotted."""
-    wiring = Wiring(net, (), ()) if isinstance(net, Graph) else net.wiring
-    places = _layout(wiring)
-    right, top = (max(place[axis] for place in places.values()) for axis in (0, 1))
-    ax = ax or new_axes(1.1 * right + 1.4, 2.2 * top + 1.9)
+def graph(
+    net: Network[Any] | Graph,
+    ax: Axes | None = None,
+    pos: Mapping[str, Sequence[float]] | None = None,
+) -> Axes:
+    """Forward edges are blue, top-down ones orange, lateral ones green, and lesioned ones dotted.
+
+    Nodes run from left to right; or in a long or dense graph, clockwise round a circle.
+    `pos` gives each an (x, y) instead, as NetworkX's layouts do.
+    """
+    wiring = _wiring(net)
+    kinds, is_dense = edge_kinds(wiring), len(wiring.edges) > MANY_EDGES
+    columns = in_columns(wiring, kinds) if pos is None and not is_dense else None
+    places = given_places(wiring, pos) if pos is not None else columns or on_a_circle(wiring)
+    across, up = zip(*places.values(), strict=True)
+    width, height = max(across) - min(across), max(up) - min(up)
+    ax = ax or new_axes(1.1 * width + 1.4, 1.1 * height + 1.9)
     boxes = {name: _node(ax, places[name], node) for name, node in wiring.nodes.items()}
     bends: dict[tuple[str, str], float] = {}
-    extent = [y + side for _, y in places.values() for side in (-0.3, 0.3)]
+    extent = [(x + 0.5 * side, y + 0.3 * side) for x, y in places.values() for side in (-1, 1)]
     for edge in wiring.edges.values():
         start, end, pair = places[edge.source], places[edge.target], (edge.source, edge.target)
-        color = FEEDBACK if edge.feedback else FORWARD
-        style = {"color": color, "linestyle": ":" if edge.name in wiring.cut else "-"}
+        color = COLORS[kinds[edge.name]]
+        style: dict[str, Any] = {
+            "color": color,
+            "linestyle": ":" if edge.name in wiring.cut else "-",
+        }
+        style |= {"linewidth": 0.6, "alpha": 0.7} if is_dense else {}
         if start == end:
             start, end = ((start[0] + side, start[1] + 0.2) for side in (-0.1, 0.1))
             bends[pair] = bends.get(pair, 1) + 1.5
         else:
             style |= {"patchA": boxes[edge.source], "patchB": boxes[edge.target]}
-            least = bends[pair] + 0.3 if pair in bends else 0.4 * edge.feedback
-            bends[pair] = _clear_bend(start, end, least, set(places.values()) - {start, end})
+            first = 0.4 * edge.feedback if columns else 0.06 + (pos is None) * _inward(start, end)
+            least = bends[pair] + 0.3 if pair in bends else first
+            others = () if is_dense else set(places.values()) - {start, end}
+            bends[pair] = _clear_bend(start, end, least, others)
         _arrow(ax, start, end, bends[pair], **style)
         apex = _along(start, end, bends[pair], 0.5)
-        extent += [apex[1] - 0.1, apex[1] + 0.1]
+        extent += [(apex[0] + side, apex[1] + side) for side in (-0.1, 0.1)]
         if edge.delay:
             label = {"size": 8, "ha": "center", "va": "center", "bbox": {"color": "w", "pad": 1}}
             ax.text(*apex, f"delay {edge.delay}", label, color=color, zorder=5)
-    ax.set(xlim=(-0.5, right + 0.5), ylim=(min(extent), max(extent)), aspect="equal")
+    across, up = zip(*extent, strict=True)
+    ax.set(xlim=(min(across), max(across)), ylim=(min(up), max(up)), aspect="equal")
     ax.set_axis_off()
+    if is_dense:
+        _legend(ax, kinds.values())
+    return ax
+
+
+def matrix(net: Network[Any] | Graph, ax: Axes | None = None) -> Axes:
+    """A row for each target and a column for each source, in `graph`'s colours. Lesioned edges are
+    pale. Nodes come in the order of the forward edges, so those lie below the diagonal."""
+    from matplotlib.colors import to_rgba
+
+    wiring = _wiring(net)
+    kinds, count = edge_kinds(wiring), len(wiring.order)
+    place, cells = (
+        {name: index for index, name in enumerate(wiring.order)},
+        np.ones((count, count, 4)),
+    )
+    for name, edge in wiring.edges.items():
+        color = to_rgba(COLORS[kinds[name]], 0.25 if name in wiring.cut else 1)
+        cells[place[edge.target], place[edge.source]] = color
+    ax = ax or new_axes(0.17 * count + 2, 0.17 * count + 2)
+    ax.imshow(cells)
+    for axis, turn in ((ax.xaxis, 90), (ax.yaxis, 0)):
+        axis.set_ticks(range(count), [*map(plain, place)], size=8, rotation=turn)
+        axis.set_ticks(np.arange(count + 1) - 0.5, minor=True)
+    ax.grid(which="minor", color=FAINT, linewidth=0.5)
+    ax.tick_params(which="both", length=0)
+    ax.set(xlabel="from", ylabel="to")
+    _legend(ax, kinds.values())
     return ax
 
 
@@ -91,17 +139,15 @@ def schedule(
     return ax
 
 
-def _layout(wiring: Wiring) -> dict[str, Point]:
-    """A column for each generation of the forward edges, centred on zero."""
-    import networkx as nx
+def _wiring(net: Network[Any] | Graph) -> Wiring:
+    return Wiring(net, (), ()) if isinstance(net, Graph) else net.wiring
 
-    forward = wiring.graph.to_networkx()
-    forward.remove_edges_from([x for x in forward.edges if wiring.edges[x[-1]].feedback])
-    return {
-        name: (column, (len(names) - 1) / 2 - row)
-        for column, names in enumerate(nx.topological_generations(forward))
-        for row, name in enumerate(names)
-    }
+
+def _legend(ax: Axes, kinds: Collection[str]) -> None:
+    from matplotlib.patches import Patch
+
+    keys = [Patch(color=color, label=kind) for kind, color in COLORS.items() if kind in kinds]
+    ax.legend(handles=keys, ncols=3, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 def _node(ax: Axes, place: Point, node: Node) -> Any:
@@ -132,6 +178,12 @@ def _clear_bend(start: Point, end: Point, least: float, obstacles: Collection[Po
         return min([CLEARANCE, *(math.dist(a, b) for a in path for b in obstacles)])
 
     return max((least + step / 10 for step in range(10)), key=clearance)
+
+
+def _inward(start: Point, end: Point) -> float:
+    """The bend that bows a chord of a circle towards its centre, and clear of the nodes between."""
+    turn = math.remainder(math.atan2(end[1], end[0]) - math.atan2(start[1], start[0]), math.tau)
+    return math.copysign(0.8 * (1 - abs(turn) / math.pi) ** 2, turn)
 
 
 def _along(start: Point, end: Point, bend: float, part: float) -> Point:

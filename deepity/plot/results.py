@@ -50,6 +50,39 @@ def flow(
     return ax
 
 
+def activity(
+    recorded: Any,
+    sample: int | None = None,
+    units: int = 20,
+    ax: Axes | Sequence[Axes] | None = None,
+) -> Any:
+    """What `run` or `record` gave, over time, with each node or edge in one of a row of axes.
+
+    Each of the first `units` units, or channels, has a line: its mean over the samples, or its
+    value in one `sample`. Where there are more, a dark line is the mean of them all.
+    """
+    is_named = isinstance(recorded, Mapping)
+    courses = recorded if is_named else {getattr(recorded, "name", None) or "": recorded}
+    axes = _row_of_axes(list(courses), ax, "nodes=")
+    for each, (name, values) in zip(np.ravel(np.asarray(axes)), courses.items(), strict=True):
+        frames = real_array(str(name), values)
+        if frames.ndim < 2:
+            raise ValueError(f"Activity must be (steps, batch, ...), not {frames.shape}.")
+        has_samples = "sample" in values.dims if hasattr(values, "dims") else frames.ndim in (3, 5)
+        if has_samples:
+            frames = frames.mean(1) if sample is None else frames[:, sample]
+        lines = frames.mean(tuple(range(2, frames.ndim)))
+        is_crowd = lines.shape[1] > whole_number("units", units)
+        each.plot(
+            lines[:, :units], linewidth=0.8 if is_crowd else 1.3, alpha=0.6 if is_crowd else 1
+        )
+        if is_crowd:
+            each.plot(lines.mean(1), color="#1a202c", linewidth=2)
+        each.set_title(plain(str(name)))
+        count_along_x(each, "timestep")
+    return axes
+
+
 def energy(settled: Settled, ax: Axes | None = None) -> Axes:
     """Each layer's mean energy at each step of `settle(..., record=True)`."""
     from matplotlib import colormaps
@@ -80,9 +113,7 @@ def history(
         metrics = [name for name in history if name not in ("learning_rate", "seconds")]
     names = [metrics] if isinstance(metrics, str) else metrics
     curves = {one_of("metric", name, history): history[name] for name in names}
-    axes = new_axes(3 * len(curves), 2.6, len(curves)) if ax is None else ax
-    if np.size(np.asarray(axes)) != len(curves):
-        raise ValueError(f"Give one axes for each of {list(curves)}, or choose with metrics=.")
+    axes = _row_of_axes(list(curves), ax, "metrics=")
     for each, (name, values) in zip(np.ravel(np.asarray(axes)), curves.items(), strict=True):
         each.plot(range(1, len(values) + 1), values, color=FORWARD, marker=".")
         each.set_title(plain(name))
@@ -116,6 +147,13 @@ def images(
     ax.imshow(grid.transpose(0, 3, 1, 4, 2).reshape(rows * (height + 2), -1, 3))
     ax.set_axis_off()
     return ax
+
+
+def _row_of_axes(names: list[str], given: Any, chooser: str) -> Any:
+    axes = new_axes(3 * len(names), 2.6, len(names)) if given is None else given
+    if np.size(np.asarray(axes)) != len(names):
+        raise ValueError(f"Give one axes for each of {names}, or choose with {chooser}.")
+    return axes
 
 
 def _as_images(array: Any, shape: Sequence[int] | None) -> Any:

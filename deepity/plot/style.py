@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-FORWARD, FEEDBACK, FAINT = "#2b6cb0", "#dd6b20", "#cbd5e0"
+FORWARD, FEEDBACK, LATERAL, FAINT = "#2b6cb0", "#dd6b20", "#38a169", "#cbd5e0"
 
 
 def new_axes(width: float, height: float, columns: int = 1) -> Any:

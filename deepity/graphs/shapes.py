@@ -25,7 +25,7 @@ def probe(key: str, layer: Layer, shape: Shape) -> tuple[Shape, dict[str, Parame
             y, again = (_first_output(layer, x, weights) for _ in range(2))
         if not isinstance(y, Tensor) or not y.batched or not y.dims:
             raise ValueError(f"It must return an array of shape (batch, ...), not {y!r}.")
-        if again.node is not y.node:
+        if again.stored is not y.stored:
             raise ValueError(
                 "It computes something else each time. A layer is traced, not run on each batch, "
                 "so it cannot draw random numbers or keep a count."

@@ -44,6 +44,14 @@ class Shared(Layer):
     def input_shape(self) -> Shape | None:
         return self.layer.input_shape
 
+    @property
+    def feature_axis(self) -> int | None:
+        return self.layer.feature_axis
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self.layer.vocabulary
+
     def parameters(self, shape: Shape) -> dict[str, Parameter]:
         own = self.layer.parameters(shape)
         if not any(len(p.shape) > 1 or not self.transpose for p in own.values()):
@@ -62,6 +70,7 @@ class Shared(Layer):
             init, (rows, columns, *rest) = own.init, own.shape
             own = replace(
                 own,
+                mask=None if own.mask is None else own.mask.swapaxes(0, 1),
                 shape=(columns, rows, *rest),
                 init=lambda rng, _: np.swapaxes(init(rng, (rows, columns, *rest)), 0, 1),
             )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from deepity.errors import one_of, whole_number
+from deepity.graphs.meanings import class_axis, vocabulary
 from deepity.graphs.wiring import Wiring
 from deepity.memory import memory_limit, require_memory
 from deepity.runtime.columns import column_names, with_columns
@@ -118,14 +119,17 @@ class Reader:
 
 def _port(wiring: Wiring, role: str, node: str) -> Port:
     shape = wiring.nodes[one_of("state", node, wiring.states)].shape
-    return Port(f"{role}/{node}", f"{role}[{node!r}]", node, shape, node in wiring.outputs)
+    is_output = node in wiring.outputs
+    axis = class_axis(wiring, node) - 1 if is_output else None
+    tokens = vocabulary(wiring, node) if role in ("clamp", "start") else None
+    return Port(f"{role}/{node}", f"{role}[{node!r}]", node, shape, is_output, axis, tokens)
 
 
 def _ends(wiring: Wiring, what: str, whose: str = "") -> list[Port]:
     names = wiring.inputs if what == "X" else wiring.outputs
     labels = [what] if len(names) == 1 else [f"{what}[{name!r}]" for name in names]
     return [
-        Port(f"clamp/{name}", whose + label, name, wiring.nodes[name].shape, what == "Y")
+        _port(wiring, "clamp", name)._replace(what=whose + label, classes=what == "Y")
         for name, label in zip(names, labels, strict=True)
     ]
 

@@ -1,5 +1,8 @@
 """Every operation's value and gradient against PyTorch, interpreted and fused."""
 
+from types import SimpleNamespace
+
+import array_api_compat.torch
 import numpy as np
 import pytest
 import torch
@@ -11,6 +14,7 @@ from deepity.compiler.ir.node import tracing
 from deepity.compiler.ir.tables import Window
 from deepity.compiler.trace import structured
 from deepity.compiler.trace.batch import normal, zero_samples
+from deepity.compiler.trace.ops import PUBLIC
 from deepity.compiler.trace.tensor import Tensor
 from deepity.runtime.devices import backend_for
 from tests.support.compare import TOLERANCE, assert_close
@@ -225,3 +229,42 @@ def test_the_wrong_number_of_arguments_is_refused(f):
 def test_indexing_that_numpy_would_put_before_the_batch_is_refused():
     with tracing(), pytest.raises(ValueError, match="mix the rows"):
         zero_samples((2, 3, 4))[:, 0, :, [0, 1]]
+
+
+def random_moves(rng, x, xp):
+    """A few rearrangements, reductions and broadcasts, the same for either library."""
+    for _ in range(5):
+        dims, axis = tuple(x.shape[1:]), int(rng.integers(1, x.ndim))
+        before = (slice(None),) * axis
+        match rng.integers(7):
+            case 0:
+                x = xp.permute_dims(x, (0, *(1 + rng.permutation(len(dims))).tolist()))
+            case 1:
+                x = x.reshape(x.shape[0], *rng.permutation([*dims, 1]).tolist())
+            case 2:
+                x = x[(*before, rng.integers(dims[axis - 1], size=3).tolist())]
+            case 3:
+                x = x * xp.sum(xp.tanh(x), axis=axis, keepdims=True)
+            case 4:
+                x = xp.concat([x, xp.sin(x)[(*before, slice(1))]], axis=axis)
+            case 5:
+                x = (
+                    x.reshape(x.shape[0], -1, dims[-1])
+                    - xp.max(x, axis=tuple(range(1, x.ndim)))[:, None, None]
+                )
+            case 6:
+                x = x @ xp.asarray(rng.normal(size=(dims[-1], 3))) + xp.asarray(
+                    rng.normal(size=(*dims[-2:-1], 1))
+                )
+    return x
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_order_of_axes_gives_the_same_array(seed, backend):
+    x = np.random.default_rng(seed).normal(size=(2, *[(3, 3), (2, 3, 3), (3, 1, 2)][seed % 3]))
+    given = torch.tensor(x, requires_grad=True)
+    y = random_moves(np.random.default_rng(seed), given, array_api_compat.torch)
+    y.sin().sum().backward()
+    xp = SimpleNamespace(**PUBLIC, asarray=np.asarray)
+    ours = with_gradients(lambda x: random_moves(np.random.default_rng(seed), x, xp))
+    assert_close(evaluate(backend, ours, [x]), {"y": y.detach(), "d0": given.grad}, 1e-9)

@@ -18,6 +18,11 @@ class Residual(nn.Sequential):
         return skip(x) + nn.Sequential(*layers)(x)
 
 
+class Embedding(nn.Embedding):
+    def forward(self, x):
+        return super().forward(x.long())
+
+
 class PositionEmbedding(nn.Embedding):
     def forward(self, x):
         return x + self.weight
@@ -57,8 +62,7 @@ def in_turn(layers, shape):
     modules = []
     for layer in layers:
         modules.append(torch_layer(layer, shape))
-        x = torch.zeros(2, *shape, dtype=torch.long if layer.vocabulary else None)
-        shape = modules[-1](x).shape[1:]
+        shape = modules[-1](torch.zeros(2, *shape)).shape[1:]
     return modules
 
 
@@ -72,7 +76,7 @@ def torch_layer(layer, shape):
         case dp.Convolution1D(out, kernel, stride, pad, bias, dilation, groups):
             return nn.Conv1d(shape[0], out, kernel, stride, pad, dilation, groups, bias)
         case dp.Embedding(count, width):
-            return nn.Embedding(count, width)
+            return Embedding(count, width)
         case dp.PositionEmbedding():
             return PositionEmbedding(*shape)
         case dp.Attention(heads, causal, rotary):

@@ -53,7 +53,7 @@ def backward(
 
     Each pair in `feedback` names weights and what carries gradients back in their place.
     """
-    wanted = {x.node for x in unknowns.values()}
+    wanted = {x.stored for x in unknowns.values()}
     oldest = min((node.serial for node in wanted), default=0)
     swapped = {weights.node: carrier.node for weights, carrier in feedback}
     found: dict[Node, Node] = {}
@@ -76,7 +76,7 @@ def backward(
                 if arg in reached and gradient is not None:
                     add(arg, _summed_to(gradient, arg.type))
     return {
-        key: Tensor(found[x.node], x.dims) if x.node in found else ops.zeros_like(x)
+        key: Tensor(found[x.stored], x.dims, x.order) if x.stored in found else ops.zeros_like(x)
         for key, x in unknowns.items()
     }
 

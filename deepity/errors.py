@@ -6,9 +6,12 @@ import difflib
 import math
 import numbers
 from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+MOST_LISTED = 20
 
 # The built-in types come first, since an abstract class is slow to check.
 _WHOLE, _REAL = (int, numbers.Integral), (float, numbers.Real)
@@ -34,7 +37,14 @@ def suggestion(value: object, choices: Collection[Any]) -> str:
     close = difflib.get_close_matches(str(value), [str(choice) for choice in choices], n=1)
     if close:
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from {', '.join(map(repr, choices))}."
+    return f"Choose from {listed(choices)}."
+
+
+def listed(names: Collection[Any]) -> str:
+    """For a message: all of them, or the first few and the number of the rest."""
+    shown = len(names) if len(names) <= MOST_LISTED else MOST_LISTED // 2
+    rest = f" and {len(names) - shown:,} more" if shown < len(names) else ""
+    return ", ".join(map(repr, islice(names, shown))) + rest
 
 
 def whole_number(what: str, value: Any, least: int = 1) -> int:

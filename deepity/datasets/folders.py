@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,8 +16,9 @@ from deepity.compiler.trace.images import Sizes, pair
 from deepity.datasets.files import Folder
 from deepity.datasets.streams import ImageStream
 from deepity.datasets.transforms import Transform
-from deepity.errors import suggestion
-from deepity.training.sources import Rows
+from deepity.errors import listed, suggestion
+from deepity.training.classes import distinct_names
+from deepity.training.sources import Rows, spread
 
 ANNOTATIONS = "val_annotations.txt"
 SYSTEM_FOLDERS = ("__MACOSX", "lost+found")
@@ -47,7 +49,9 @@ class ImageFolder(ImageStream):
                 f"{self.folder} has no labelled images. Put each class's in a subfolder of its "
                 f"own, or give their classes in {ANNOTATIONS}."
             )
-        self.classes = sorted(files) if classes is None else list(classes)
+        self.classes = (
+            sorted(files) if classes is None else list(distinct_names("classes", classes))
+        )
         numbers = {name: number for number, name in enumerate(self.classes)}
         for name in sorted(files.keys() - numbers.keys()):
             raise ValueError(
@@ -64,7 +68,11 @@ class ImageFolder(ImageStream):
     def _images(self, rows: Rows) -> NDArray[Any]:
         from deepity.datasets.decoding import decode
 
-        return np.stack([decode(self.path(row), self.size) for row in rows]) / np.float32(255)
+        return np.stack([decode(self.path(row), self.size) for row in rows])
+
+    def _contents(self) -> Iterator[NDArray[Any] | bytes]:
+        yield from (self._files, np.array(self.size))
+        yield from (self.path(row).read_bytes() for row in spread(len(self)))
 
 
 def imagenet(
@@ -86,16 +94,35 @@ def _in_subfolders(folder: Path) -> dict[str, NDArray[np.bytes_]]:
 
 
 def _annotated(folder: Path) -> dict[str, NDArray[np.bytes_]]:
-    lines = (folder / ANNOTATIONS).read_text(encoding="utf-8-sig").splitlines()
-    classes = {fields[0]: fields[1] for line in lines if len(fields := line.split("\t")) > 1}
-    found = defaultdict(list)
+    classes, found = _annotations(folder / ANNOTATIONS), defaultdict(list)
     for subfolder in filter(os.DirEntry.is_dir, _entries(folder)):
         for file in _images_in(subfolder.path, subfolder.name):
-            name = os.path.basename(file)
-            if name not in classes:
-                raise ValueError(f"{ANNOTATIONS} gives no class for {folder / file}.")
-            found[classes[name]].append(file)
+            given = classes.get(Path(file).as_posix()) or classes.get(os.path.basename(file), [])
+            if len(given) != 1:
+                raise ValueError(
+                    f"{ANNOTATIONS} gives {listed(given) or 'no class'} for {folder / file}. Each "
+                    "image needs one line: its name, a tab, and its class."
+                )
+            found[given[0]].append(file)
     return {name: _packed(files) for name, files in found.items()}
+
+
+def _annotations(path: Path) -> dict[str, list[str]]:
+    """The classes that the file gives each name. A title or a header names no image."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as that.") from error
+    rows = [line.strip() for line in text.splitlines() if line.strip()]
+    # A class may have a comma or a space in its name, so tabs come first.
+    delimiter = next((x for x in "\t;,|" if 2 * sum(x in row for row in rows) > len(rows)), " ")
+    classes = defaultdict[str, list[str]](list)
+    for line in rows:
+        fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        name, label = (field.strip() for field in (*fields, "")[:2])
+        if label and label not in (known := classes[name.replace("\\", "/")]):
+            known.append(label)
+    return classes
 
 
 def _images_in(folder: str, prefix: str) -> Iterator[str]:

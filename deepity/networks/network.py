@@ -20,7 +20,7 @@ from deepity.backends.base import Array, Backend
 from deepity.checkpoints.files import FilePath, read, refusing
 from deepity.checkpoints.networks import save, snapshot_in
 from deepity.checkpoints.snapshots import Design, Progress, Snapshot
-from deepity.errors import whole_number
+from deepity.errors import listed, whole_number
 from deepity.graphs.declarations import wiring_of
 from deepity.graphs.graph import Graph
 from deepity.graphs.lesions import edges_meant, lesions_meant
@@ -34,7 +34,9 @@ from deepity.runtime.executor import Executor
 from deepity.runtime.inputs import Batch
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.reader import Reader
+from deepity.training.classes import Names, distinct_names
 from deepity.training.fit import History, fit
+from deepity.training.predicting import comes_in_batches, joined
 from deepity.training.trainee import Trainee
 
 M = TypeVar("M", bound=Model[Any])
@@ -89,7 +91,7 @@ class Network(ABC, Generic[M]):
         self.batch_size = whole_number("batch_size", batch_size)
         self._executor = Executor(self._model, device, dtype, fuse)
         self._reader = Reader(wiring, self._executor)
-        self._is_configured = False
+        self._is_configured, self._classes = False, Names()
         self._resume()
 
     # What each kind of network supplies
@@ -188,8 +190,10 @@ class Network(ABC, Generic[M]):
     def reinitialize(self, seed: int | None = None) -> Self:
         """Draw new weights and forget all training. Without a seed, the random stream goes on."""
         with self._executor.lock:
+            if seed is not None:
+                self._set(seed=seed)
             self._executor.initialize(self._model, seed)
-            self._reader.columns = {}
+            self._reader.columns, self._classes = {}, ()
             self._resume()
         return self
 
@@ -222,7 +226,7 @@ class Network(ABC, Generic[M]):
         missing = [key for key in self.wiring.parameters if key not in weights]
         arrays = self._executor.like_parameters(weights)
         if missing:
-            raise ValueError(f"The weights lack {', '.join(map(repr, missing))}.")
+            raise ValueError(f"The weights lack {listed(missing)}.")
         with self._executor.lock:
             workspace = self._executor.ready(self._model)
             for key, array in arrays.items():
@@ -255,6 +259,15 @@ class Network(ABC, Generic[M]):
 
     fit = _as_method(fit)
 
+    @property
+    def classes(self) -> Names | None:
+        """The name of each class, as the first source that it learned from has them."""
+        return self._classes or None
+
+    @classes.setter
+    def classes(self, names: Iterable[str] | None) -> None:
+        self._classes = () if names is None else distinct_names("classes", names)
+
     def _trainee(self, read: Callable[..., Any], **settings: Any) -> Trainee:
         self._executor.ready(self._model)
         return Trainee(
@@ -262,6 +275,7 @@ class Network(ABC, Generic[M]):
             self._executor,
             read,
             self._reader.chunk_size,
+            lambda: self._model,
             self._outputs,
             partial(self._attempt, **settings),
             partial(self._update, **settings),
@@ -272,7 +286,10 @@ class Network(ABC, Generic[M]):
 
     def _predict(self, X: Any, steps: int | None) -> Any:
         reader = self._reader
-        return reader.data(X).gathered(self._outputs, steps, reader.outputs, reader.chunk_size)
+        how = self._outputs, steps, reader.outputs, reader.chunk_size
+        if type(X) is np.ndarray or not comes_in_batches(X):
+            return reader.data(X).gathered(*how)
+        return joined(lambda x: x.gathered(*how), reader.data, X, self._classes, reader.chunk_size)
 
     # Information flow
 
@@ -390,6 +407,7 @@ class Network(ABC, Generic[M]):
                 {
                     "frozen": self.frozen,
                     "columns": dict(self._reader.columns),
+                    "classes": self._classes,
                     **self._remembered(),
                 },
                 self._is_configured,
@@ -403,6 +421,7 @@ class Network(ABC, Generic[M]):
         options = self._model.options_type.named(dict(progress.options))
         model = replace(self._intact, options=options, frozen=attributes.pop("frozen", ()))
         columns, rng = attributes.pop("columns", {}), np.random.default_rng()
+        classes = attributes.pop("classes", ())
         rng.bit_generator.state = progress.random_state
         for key, parameter in self.wiring.parameters.items():
             if progress.variables[key].shape != parameter.shape:
@@ -413,7 +432,7 @@ class Network(ABC, Generic[M]):
             executor.use(workspace, self.device)
             executor.rng, executor.has_weights, executor.is_trained = rng, True, progress.is_trained
             self._intact, self._reader.columns = model, columns
-            self._is_configured = progress.is_configured
+            self._is_configured, self._classes = progress.is_configured, classes
 
 
 def load(

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
-import numbers
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from deepity.runtime.inputs import Batch, Data, sample_count, samples_in
+from deepity.runtime.inputs import Batch, Data, samples_in
 from deepity.runtime.ranks import Ranks, Share
-from deepity.runtime.samples import Frames
-from deepity.training.sources import Rows, Source
+from deepity.runtime.sample_weights import add_weights, checked_weights
+from deepity.training.batches import Read, checked, is_streamed, lists_batches
+from deepity.training.pytorch import in_batches, is_indexed, is_torch, samples_of, shuffles
+from deepity.training.sources import Rows, Source, checksum_of, in_parts, spread
+from deepity.training.streams import Stream
 
 GATHERED_AT_ONCE = 2**17  # elements: enough to repay the call, and few enough to stay in cache
 FINGERPRINTED_ROWS = 16
 
-Read = Callable[[Any, Any], Data]
 Shares = Generator[tuple[Batch, Share], None, None]
 
 
@@ -29,25 +29,31 @@ class Feed(ABC):
     batches: int | None  # in an epoch, where that is known
     identity: dict[str, Any]  # what every rank, and a resumed run, must agree on
     is_random = False  # whether an epoch depends on its seed
+    stream: Stream | None = None  # where the batches may not be the same if they are read again
 
     @abstractmethod
     def epoch(self, number: int = 0, seed: int = 0, start: int = 0) -> Shares:
         """This rank's share of each batch from `start` on."""
 
-    def checksum(self) -> int | None:
-        """Of every value, where all of them are at hand."""
-        return None
+    @abstractmethod
+    def contents(self) -> dict[str, Any]:
+        """Checksums that tell it from other data. It has none if only an epoch would show."""
 
 
-def feed_of(read: Read, X: Any, Y: Any, size: int, shuffle: bool, ranks: Ranks) -> Feed:
+def feed_of(
+    read: Read, X: Any, Y: Any, size: int, shuffle: bool, ranks: Ranks, weights: Any = None
+) -> Feed:
     """`read` checks an X and a Y against the network."""
-    if Y is not None and (isinstance(X, Source) or _is_stream(X)):
+    if Y is not None and is_streamed(X):
         raise TypeError(f"A {type(X).__name__} of batches brings its own targets: leave out Y.")
+    X = in_batches(X, size) if is_torch(X, "Dataset") else X
     if isinstance(X, Source):
-        return SourceFeed(read, X, size, shuffle, ranks)
-    if Y is None and (_is_stream(X) or _lists_batches(read, X)):
-        return IterableFeed(read, X, ranks)
-    return ArrayFeed(read(X, Y), size, shuffle, ranks)
+        return SourceFeed(read, X, size, shuffle, ranks, weights)
+    if Y is not None or not (is_streamed(X) or lists_batches(read, X)):
+        return ArrayFeed(add_weights(read(X, Y), weights), size, shuffle, ranks)
+    if weights is not None:
+        raise ValueError("sample_weight needs samples with numbers: arrays, a source or a Dataset.")
+    return IterableFeed(read, X, ranks)
 
 
 class _NumberedFeed(Feed):
@@ -85,32 +91,38 @@ class ArrayFeed(_NumberedFeed):
                 yield samples_in(gathered, slice(first, first + len(rows))), share
                 first += len(rows)
 
-    def checksum(self) -> int:
+    def contents(self) -> dict[str, Any]:
         size = 1 + GATHERED_AT_ONCE // self.data.sample_elements
-        return _checksum(batch for _, batch in self.data.chunks(size))
+        return {"checksum of the data": _checksum(batch for _, batch in self.data.chunks(size))}
 
 
 class SourceFeed(_NumberedFeed):
     is_random = True
 
-    def __init__(self, read: Read, source: Source, size: int, shuffle: bool, ranks: Ranks) -> None:
+    def __init__(
+        self, read: Read, source: Source, size: int, shuffle: bool, ranks: Ranks, weights: Any
+    ) -> None:
         if not len(source):
             raise ValueError(f"This {type(source).__name__} has no rows.")
         super().__init__(len(source), size, shuffle, ranks)
         self.read, self.source = read, source
+        self.weights = None if weights is None else checked_weights(weights, len(source))
+        if self.weights is not None:
+            self.identity["sample_weight"] = checksum_of([self.weights.astype(np.float32)])
 
     def epoch(self, number: int = 0, seed: int = 0, start: int = 0) -> Shares:
         plan = list(self._plan(seed, start))
-        pairs = self.source.batches((rows for rows, _ in plan), seed)
-        with closing(pairs) if isinstance(pairs, Generator) else nullcontext():
-            for index, (pair, (rows, share)) in enumerate(zip(pairs, plan, strict=True), start):
-                batch = _checked(self.read, pair, index).take()
-                if sample_count(batch) != len(rows):
-                    raise ValueError(
-                        f"{type(self.source).__name__} gave {sample_count(batch)} rows for batch "
-                        f"{index}, but was asked for {len(rows)}."
-                    )
-                yield batch, share
+        with closing(
+            read_rows(self.read, self.source, [x for x, _ in plan], seed, start)
+        ) as batches:
+            for data, (rows, share) in zip(batches, plan, strict=True):
+                weights = None if self.weights is None else self.weights[rows]
+                yield add_weights(data, weights).take(), share
+
+    def contents(self) -> dict[str, Any]:
+        if (checksum := self.source.checksum()) is not None:
+            return {"content of the data": checksum}
+        return _repeatable(lambda: _sampled(self.read, self.source, self.size))
 
 
 class IterableFeed(Feed):
@@ -118,30 +130,40 @@ class IterableFeed(Feed):
 
     def __init__(self, read: Read, pairs: Iterable[Any], ranks: Ranks) -> None:
         self.read, self.pairs, self.ranks = read, pairs, ranks
-        self.sampler = getattr(pairs, "sampler", None)
+        self._stream = Stream(read, pairs)
+        self.stream = None if isinstance(pairs, list | tuple) else self._stream
         self.batches = None
         with suppress(TypeError):  # a DataLoader has __len__ even where its data has no length
             self.batches = len(pairs) if isinstance(pairs, Sized) else None
         self.identity = {"number of batches": self.batches}
+        if is_torch(pairs, "DataLoader"):
+            self.identity["batch_size"] = getattr(pairs, "batch_size", None)
 
     def epoch(self, number: int = 0, seed: int = 0, start: int = 0) -> Shares:
-        if set_epoch := getattr(self.sampler, "set_epoch", None):
-            set_epoch(number)
-        index = -1
-        for index, pair in enumerate(self.pairs):
-            if index >= start:
-                yield self._share(_checked(self.read, pair, index), index)
-        if index < 0:
-            raise ValueError(f"The {type(self.pairs).__name__} gave no batches in epoch {number}.")
-        self._agree(None, index + 1)
+        index = start
+        for data in self._stream.epoch(number, start):
+            yield self._share(data, index)
+            index += 1
+        self._agree(None, index)
 
-    def checksum(self) -> int | None:
-        if not isinstance(self.pairs, list | tuple):
-            return None
-        return _checksum(_checked(self.read, x, i).take() for i, x in enumerate(self.pairs))
+    def contents(self) -> dict[str, Any]:
+        if self.stream is None:
+            batches = (data.take() for data in self._stream.epoch(0, 0))
+            return {"checksum of the data": _checksum(batches)}
+        loader: Any = self.pairs
+        if not (self.batches and is_indexed(loader)):
+            return {}
+
+        def checksums() -> dict[str, int]:
+            source = samples_of(loader)
+            chosen = {"samples": checksum_of([repr(source.keys).encode()])}
+            return chosen | _sampled(self.read, source, loader.batch_size or 1)
+
+        return _repeatable(checksums) | {"shuffle": shuffles(loader)}
 
     def _share(self, data: Data, index: int) -> tuple[Batch, Share]:
-        if getattr(self.sampler, "num_replicas", 1) == self.ranks.size > 1:
+        sampler = getattr(self.pairs, "sampler", None)
+        if getattr(sampler, "num_replicas", 1) == self.ranks.size > 1:
             self._agree("a share", index)
             sizes = self.ranks.gather(data.count)
             return data.take(), Share(sum(sizes[: self.ranks.rank]), data.count, sum(sizes))
@@ -158,57 +180,39 @@ class IterableFeed(Feed):
             )
 
 
-def _is_stream(X: Any) -> bool:
-    """Whether X can be iterated, and is nothing that could be an array."""
-    is_array = isinstance(X, list | tuple | range | str | Mapping) or hasattr(X, "shape")
-    return isinstance(X, Iterable) and not is_array
+def read_rows(
+    read: Read, source: Source, plan: list[Rows], seed: int = 0, start: int = 0
+) -> Generator[Data, None, None]:
+    pairs = source.batches(iter(plan), seed)
+    with closing(pairs) if isinstance(pairs, Generator) else nullcontext():
+        for index, (pair, rows) in enumerate(zip(pairs, plan, strict=True), start):
+            data = checked(read, pair, index)
+            if data.count != len(rows):
+                raise ValueError(
+                    f"{type(source).__name__} gave {data.count} rows for batch {index}, but was "
+                    f"asked for {len(rows)}."
+                )
+            yield data
 
 
-def _lists_batches(read: Read, X: Any) -> bool:
-    """Whether X is a list of batches, as opposed to a list of samples."""
-    if not isinstance(X, list | tuple) or not X:
-        return False
-    if is_pair(X[0]) or isinstance(X[0], Mapping):
-        return True
-    are_batches = getattr(X[0], "ndim", 0) > 1 and not read(X[0], None).is_single
-    if are_batches and isinstance(X, tuple) and len(X) == 2:
-        raise TypeError(
-            "X is a pair of arrays. If they are X and Y, unpack them: fit(*pair). If they are two "
-            "batches, put them in a list."
-        )
-    return are_batches
+def _sampled(read: Read, source: Source, size: int) -> dict[str, int]:
+    """A checksum of each of the source's arrays, over samples spread through it."""
+    sums: dict[str, int] = {}
+    for data in read_rows(read, source, in_parts(spread(len(source)), size)):
+        sums |= {key: checksum_of([x], sums.get(key, 0)) for key, x in data.take().items()}
+    return sums
 
 
-def is_pair(item: Any) -> bool:
-    """Whether this is (X, Y) or (X,), as opposed to an X made of lists."""
-    if not isinstance(item, list | tuple) or len(item) not in (1, 2):
-        return False
-    if isinstance(item, tuple):
-        return not isinstance(item[0], numbers.Number)
-    return getattr(item[0], "ndim", 0) > 0 or isinstance(item[0], Mapping | Frames)
-
-
-def _checked(read: Read, item: Any, index: int) -> Data:
-    try:
-        if isinstance(item, list | tuple) and len(item) > 2 and is_pair(item[:2]):
-            raise ValueError(f"A batch must be (X, Y) or X, but this one has {len(item)} parts.")
-        data = read(*(*item, None)[:2]) if is_pair(item) else read(item, None)
-        data.require_finite()
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"In batch {index}: {error}") from error
-    return data
+def _repeatable(checksums: Callable[[], dict[str, int]]) -> dict[str, Any]:
+    """What changes from one reading to the next is random, and says nothing of the data."""
+    steady = dict(sorted(checksums().items() & checksums().items()))
+    return {"content of the data": steady}
 
 
 def _fingerprint(data: Data) -> int:
     """A checksum of a few rows, spread through the data."""
-    rows = np.linspace(0, data.count - 1, min(data.count, FINGERPRINTED_ROWS)).astype(np.int64)
-    return _checksum([data.take(rows)])
+    return _checksum([data.take(spread(data.count, FINGERPRINTED_ROWS))])
 
 
 def _checksum(batches: Iterable[Batch]) -> int:
-    total = 0
-    for batch in batches:
-        for x in batch.values():
-            total = zlib.crc32(x.tobytes(), total)
-    return total
+    return checksum_of(x for batch in batches for x in batch.values())

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from deepity.runtime.ranks import Ranks
-from deepity.training.resuming import Place
+from deepity.training.places import Place
 
 
 class Report:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from deepity.backends.base import Array
 from deepity.checkpoints.snapshots import Progress, Snapshot
+from deepity.rules.model import Model
 from deepity.runtime.executor import Executor
 from deepity.runtime.inputs import Batch, Data
 from deepity.runtime.ranks import TrainingStep
@@ -17,7 +18,9 @@ class Trainee(NamedTuple):
     executor: Executor
     read: Callable[..., Data]  # as `Reader.data`
     chunk_size: int  # for a query
-    outputs: Callable[[Batch], dict[str, Array]]  # as "state/<node>"
+    model: Callable[[], Model[Any]]  # as it is now, since callbacks may change it
+    # As "state/<node>", after so many steps: (batch, n), or (steps, batch, n) for the last steps.
+    outputs: Callable[[Batch, int | None], dict[str, Array]]
     # One update, whose result is its energy. `attempt` only queues it, and gives NaN if it was
     # refused and not made; `update` raises the reason.
     attempt: Callable[[Batch, int | None, TrainingStep], Array]
@@ -25,3 +28,4 @@ class Trainee(NamedTuple):
     snapshot: Callable[[], Snapshot]
     restore: Callable[[Progress], None]
     settings: Mapping[str, Any]  # what else an update depends on, which a resumed run must keep
+    sequences: tuple[str, ...] = ()  # the inputs that are fed a frame a step

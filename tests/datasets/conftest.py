@@ -4,7 +4,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from deepity.datasets import cifar, idx
+from deepity.datasets import cifar, idx, text
 
 
 @pytest.fixture
@@ -21,5 +21,6 @@ def site(tmp_path, monkeypatch):
         monkeypatch.setattr(idx, "MNIST_URL", address + "mnist/")
         monkeypatch.setattr(idx, "FASHION_URL", address + "fashion-mnist/")
         monkeypatch.setattr(cifar, "URL", address)
+        monkeypatch.setattr(text, "URL", address)
         yield folder
         http.shutdown()

@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 import deepity as dp
 from deepity.datasets import ImageFolder, Transform
@@ -59,15 +59,19 @@ def test_an_oblong_image_is_cut_about_its_centre(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_photograph_is_turned_upright(orientation, suffix, tmp_path):
-    exif, path = Image.Exif(), tmp_path / "a" / f"x.{suffix}"
-    exif[0x0112] = orientation
-    write_image(path, Image.fromarray(NOISE[:, :6]), exif=exif)
-    with Image.open(path) as image:
-        upright = np.asarray(ImageOps.exif_transpose(image))
-    (decoded,) = pixels(ImageFolder(tmp_path, 6))
-    np.testing.assert_allclose(decoded, upright.transpose(2, 0, 1), atol=1e-4)
+@pytest.mark.parametrize(
+    "stored", [NOISE, NOISE[..., 0], NOISE[..., 0] * np.uint16(257)], ids=["colour", "grey", "deep"]
+)
+def test_a_photograph_is_turned_upright(stored, suffix, tmp_path):
+    x = np.atleast_3d(stored / np.iinfo(stored.dtype).max * 255).transpose(2, 0, 1)
+    flips = [x, x[:, :, ::-1], x[:, ::-1, ::-1], x[:, ::-1]]
+    turns = [flips[index].swapaxes(1, 2) for index in (0, 3, 2, 1)]
+    for orientation, upright in enumerate(flips + turns, 1):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        write_image(tmp_path / "a" / f"x.{suffix}", Image.fromarray(stored), exif=exif)
+        (decoded,) = pixels(ImageFolder(tmp_path, upright.shape[1:]))
+        np.testing.assert_allclose(decoded, np.broadcast_to(upright, decoded.shape), atol=1e-4)
 
 
 def test_stray_files_are_passed_over(tmp_path):
@@ -120,3 +124,36 @@ def test_memory_does_not_grow_with_the_images_read(tmp_path):
     tracemalloc.stop()
     assert read == 100 * batch_bytes
     assert peak < 12 * batch_bytes
+
+
+@pytest.mark.parametrize(
+    "retyped",
+    [
+        lambda text: text.replace("\t", ","),
+        lambda text: text.replace("\t", "; "),
+        lambda text: text.replace("\t", "   "),
+        lambda text: text.replace("n02\t", "n02 \t", 1),
+        lambda text: "\ufeffMy images, sorted\n\nfile\tclass\n" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("val_", '"images\\val_').replace("JPEG", 'JPEG"'),
+        lambda text: text + text,
+    ],
+)
+def test_annotations_are_read_as_people_write_them(retyped, tmp_path):
+    write_imagenet(tmp_path, tiny=True)
+    before, path = ImageFolder(tmp_path / "val", 4), tmp_path / "val" / "val_annotations.txt"
+    path.write_bytes(retyped(path.read_text(encoding="utf-8")).encode())
+    after = ImageFolder(tmp_path / "val", 4)
+    assert (after.classes, after.labels.tolist()) == (before.classes, before.labels.tolist())
+    np.testing.assert_array_equal(pixels(after), pixels(before))
+
+
+def test_annotations_that_are_unclear_are_refused(tmp_path):
+    write_imagenet(tmp_path, tiny=True)
+    path = tmp_path / "val" / "val_annotations.txt"
+    text = path.read_text(encoding="utf-8")
+    path.write_text(text + "val_9.JPEG\tn01\n", encoding="utf-8")
+    with pytest.raises(ValueError, match=r"gives 'n02', 'n01' for .*val_9\.JPEG"):
+        ImageFolder(tmp_path / "val", 4)
+    path.write_text(text, encoding="utf-16")
+    with pytest.raises(ValueError, match="not UTF-8"):
+        ImageFolder(tmp_path / "val", 4)

@@ -82,3 +82,27 @@ def test_fit_learns_from_a_stream_what_it_learns_from_arrays(kind, device):
 def test_what_cannot_work_is_refused_at_once(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("shape", "last", "stated"),
+    [
+        ((3, 32, 32), True, None),
+        ((1, 8, 9), True, None),
+        ((64, 3, 3), False, None),
+        ((13, 20, 30), False, None),
+        ((13, 20, 30), True, "last"),
+        ((64, 8, 9), False, "first"),
+    ],
+)
+def test_images_come_out_with_their_channels_first(shape, last, stated):
+    images, transform = np.random.default_rng(0).random((5, *shape)), Transform(padding=2)
+    given = np.moveaxis(images, 1, -1) if last else images
+    found, _ = ImageArrays(given, Y[:5], transform, channels=stated).read(range(5))
+    np.testing.assert_array_equal(found, transform(images, range(5), 0))
+
+
+def test_grey_images_need_no_channel_and_a_doubtful_layout_is_refused():
+    np.testing.assert_array_equal(ImageArrays(X[:, 0], Y).read([3])[0], X[3:4, :1])
+    with pytest.raises(ValueError, match=r"could have 20 channels or 13\. Say which"):
+        ImageArrays(np.zeros((23, 20, 20, 13)), Y)

@@ -9,6 +9,7 @@ from tests.support.sources import Numbered
 from tests.support.variants import VARIANTS, untimed
 
 X, Y = np.random.default_rng(0).normal(size=(2, 10, 3))
+ROWS = TensorDataset(torch.tensor(X), torch.tensor(Y))
 
 
 def network(**settings):
@@ -78,6 +79,7 @@ class Unsized(IterableDataset):
         lambda: [({"input": x}, {"output": y}) for x, y in batches()],
         lambda: DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 4),
         lambda: DataLoader(Unsized(), 4),
+        Unsized,
     ],
 )
 def test_an_iterable_of_batches_gives_what_the_arrays_give(iterable, device):
@@ -164,6 +166,14 @@ def test_frozen_edges_neither_learn_nor_decay(device):
         ({"X": [(X, Y * np.nan)]}, "In batch 0: Y has a NaN.* row 0"),
         ({"X": X, "Y": Y, "validation": (X, Y[1:])}, "validation X has 10, validation Y has 9"),
         ({"X": X, "Y": Y, "validation": X}, r"validation must be \(X, Y\)"),
+        ({"X": batches(), "validation": X}, "since training has targets"),
+        ({"X": X, "validation": X, "metrics": [np.dot]}, "metrics= compares outputs with targets"),
+        ({"X": X, "Y": Y, "metrics": [np.dot]}, "metrics needs validation="),
+        ({"X": X, "Y": Y, "metrics": ["accuracy"]}, "metrics must be a dict"),
+        ({"X": X, "Y": Y, "metrics": [lambda a, b: 0]}, "metrics must be a dict"),
+        ({"X": X, "Y": Y, "batch_callbacks": print}, "batch_callbacks must be a list"),
+        ({"X": DataLoader(ROWS, shuffle=True), "shuffle": False}, "cannot stop a DataLoader"),
+        ({"X": ROWS, "Y": Y}, "leave out Y"),
         ({"X": X, "Y": Y, "callbacks": print}, "callbacks must be a list"),
         ({"X": X, "Y": Y, "checkpoint_every": 5}, "needs checkpoint="),
         ({"X": X, "Y": Y, "lr_schedule": lambda done: -1}, "gave -1"),

@@ -1,11 +1,18 @@
+import os
+import random
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 import deepity as dp
+from deepity.checkpoints.files import read, write
 from tests.support.compare import assert_identical
 from tests.support.processes import assert_succeeds
+from tests.support.sources import Numbered
 from tests.support.variants import CLASSES, DENSE, VARIANTS, X, everything, untimed
 
 network = VARIANTS["noisy"][0]
@@ -22,6 +29,7 @@ def fitted(net, path=None, **options):
     return everything(net) | untimed(history)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_every_preset_and_rule_survives_being_killed_at_random_moments(tmp_path):
     assert assert_succeeds("tests.training.killed_runs", tmp_path).splitlines() == list(VARIANTS)
 
@@ -114,6 +122,8 @@ def test_a_list_of_batches_resumes_in_mid_epoch(path):
         (lambda: network(seed=1), {}, "the seed is not the same"),
         (network, {"batch_size": 5}, "the batch_size is not"),
         (network, {"X": X + 1}, "the data is not"),
+        (lambda: network().reinitialize(1), {}, "the seed is not the same"),
+        (lambda: network().reinitialize(), {}, "would erase"),
         (network, {"steps": 3}, "the steps is not"),
         (network, {"lr_schedule": "cosine"}, "the lr_schedule is not"),
         (network, {"epochs": 2}, "already past epochs=2"),
@@ -168,10 +178,214 @@ def test_resuming_does_not_erase_later_training(path):
     with pytest.raises(dp.CheckpointError, match="would erase"):
         fitted(net, path, epochs=2)
     assert_identical(everything(net), later)
-    assert_identical(fitted(net.reinitialize(), path), fitted(network()))
+    assert_identical(fitted(net.reinitialize(0), path), fitted(network()))
 
 
 def test_a_call_that_failed_at_once_does_not_block_the_mended_one(path):
     with pytest.raises(ValueError, match="steps"):
         fitted(network(), path, steps=-1)
     assert_identical(fitted(network(), path), fitted(network()))
+
+
+def quick():
+    return dp.PCN(dp.Linear(4, 3), batch_size=4, fuse=False).configure(seed=0, rule="backprop")
+
+
+def test_resuming_does_not_erase_what_a_loaded_network_has_learned_since(path):
+    fitted(quick(), path, epochs=1)
+    loaded, contents = dp.load(path), path.read_bytes()
+    later = fitted(loaded)
+    with pytest.raises(dp.CheckpointError, match="would erase"):
+        fitted(loaded, path)
+    assert_identical(everything(loaded), {key: later[key] for key in everything(loaded)})
+    assert path.read_bytes() == contents
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_runs_from_different_weights_are_different_runs(seed, path):
+    def starting_from(weights):
+        net = dp.PCN(dp.Linear(4, 3), fuse=False).configure(seed=seed)
+        net.load_state_dict(quick().reinitialize(weights).state_dict())
+        return net
+
+    first = fitted(starting_from(1), path, epochs=1)
+    for other in (starting_from(2), dp.PCN(dp.Linear(4, 3), fuse=False).configure(seed=seed)):
+        with pytest.raises(dp.CheckpointError, match="neither those that its run began with"):
+            fitted(other, path)
+    assert_identical(fitted(starting_from(1), path, epochs=1), first)
+
+
+ROWS = TensorDataset(torch.tensor(X), torch.tensor(CLASSES))
+
+
+class Augmented(Dataset):
+    """It draws from every global generator; and if it has one, from a generator of its own."""
+
+    def __init__(self, rows=range(13), own=None):
+        self.rows, self.own, self.read = rows, own, []
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        noise = torch.rand(()).item() + np.random.rand() + random.random()
+        row = self.rows[index]
+        self.read.append(row)
+        return X[row] + noise + (self.own.random() if self.own else 0), CLASSES[row]
+
+
+class Batches:
+    """Nothing but an iterable. It may shuffle with a generator that nothing else can reach."""
+
+    def __init__(self, rows=range(13), shuffles=False):
+        self.rows, self.shuffles = np.array(rows), shuffles
+
+    def __iter__(self):
+        rows = np.random.default_rng().permutation(self.rows) if self.shuffles else self.rows
+        return ((X[part], CLASSES[part]) for part in np.split(rows, [4, 8, 11]))
+
+
+class Some(Numbered):
+    def __init__(self, rows):
+        super().__init__()
+        self.rows = np.array(rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def batches(self, rows, seed):
+        return super().batches((self.rows[numbers] for numbers in rows), seed)
+
+
+FOLDS = {
+    "a Dataset": lambda rows: Augmented(rows),
+    "a Dataset with its own chance": lambda rows: Augmented(rows, np.random.default_rng()),
+    "a DataLoader": lambda rows: DataLoader(Subset(ROWS, rows), 4),
+    "a shuffling DataLoader": lambda rows: DataLoader(Augmented(rows), 4, shuffle=True),
+    "a sampler": lambda rows: DataLoader(ROWS, 4, sampler=SubsetRandomSampler(rows)),
+    "a source": Some,
+    "an iterable": Batches,
+    "a shuffling iterable": lambda rows: Batches(rows, shuffles=True),
+    "an iterator": lambda rows: iter(Batches(rows)),
+}
+
+
+@pytest.mark.parametrize("kind", FOLDS)
+def test_folds_of_one_length_are_different_runs(kind, path):
+    def fit(last_row):
+        fold = FOLDS[kind]([*range(11), last_row])
+        return fitted(quick(), path, X=fold, Y=None, epochs=1)
+
+    first, contents = fit(11), path.read_bytes()
+    other = next(row for row in range(13) if CLASSES[row] != CLASSES[11])
+    with pytest.raises(dp.CheckpointError, match="data is not the same"):
+        fit(other)
+    assert path.read_bytes() == contents
+    assert_identical(fit(11), first)
+
+
+def test_other_validation_data_is_another_run(path):
+    fitted(quick(), path, epochs=1, validation=(X, CLASSES))
+    with pytest.raises(dp.CheckpointError, match="validation data is not the same"):
+        fitted(quick(), path, validation=(X + 1, CLASSES))
+
+
+def stop_at(step):
+    return [lambda net, batch: batch["step"] == step]
+
+
+def seeded(seed):
+    for module in (random, np.random):
+        module.seed(seed)
+    torch.manual_seed(seed)
+
+
+@pytest.mark.parametrize("steps", [[2], [4], [5, 7]], ids=str)
+@pytest.mark.parametrize(
+    "data",
+    [
+        Augmented,
+        lambda: DataLoader(Augmented(), 4, shuffle=True),
+        lambda: DataLoader(ROWS, 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
+        Batches,
+    ],
+)
+def test_what_shuffles_and_augments_resumes_exactly(data, steps, path):
+    def run(seed, path, **options):
+        seeded(seed)
+        options |= {"X": data(), "Y": None, "validation": DataLoader(ROWS, 13)}
+        return fitted(quick(), path, **options)
+
+    for attempt, step in enumerate(steps):
+        run(attempt, path, batch_callbacks=stop_at(step))
+    assert_identical(run(9, path), run(0, None))
+
+
+def test_a_shuffling_loader_resumes_exactly_between_epochs(path):
+    def run(seed, path, epochs):
+        seeded(seed)
+        loader = DataLoader(ROWS, 4, shuffle=True)
+        return fitted(quick(), path, X=loader, Y=None, epochs=epochs)
+
+    run(0, path, 1)
+    assert_identical(run(1, path, 2), run(0, None, 2))
+
+
+def test_an_epoch_that_cannot_be_read_again_is_undone_and_begun_afresh(path):
+    class Rotating:
+        """Its order depends on how often it has been read."""
+
+        def __init__(self, turns):
+            self.turns = iter(turns)
+
+        def __iter__(self):
+            return iter(Batches(np.roll(range(13), next(self.turns))))
+
+    def run(turns, path, **options):
+        return fitted(quick(), path, X=Rotating(turns), Y=None, epochs=2, **options)
+
+    run([0, 1], path, batch_callbacks=stop_at(6))
+    assert_identical(run([2, 3, 4], path), run([0, 4], None))
+
+
+def test_an_iterator_resumes_in_mid_epoch(path):
+    def run(path, **options):
+        return fitted(quick(), path, X=iter(Batches()), Y=None, epochs=1, **options)
+
+    stopped = run(path, batch_callbacks=stop_at(2))
+    assert_identical(run(path), run(None))
+    assert "energy" not in stopped
+
+
+def test_a_run_that_a_batch_callback_stopped_stays_stopped_while_it_says_so(path):
+    stopped = fitted(quick(), path, batch_callbacks=stop_at(6))
+    assert_identical(fitted(quick(), path, batch_callbacks=stop_at(6)), stopped)
+    assert_identical(fitted(quick(), path), fitted(quick()))
+
+
+def test_a_released_file_of_a_loader_resumes(path):
+    """It has no checksum of such data, nor of the weights that it began with."""
+    loader = {"X": DataLoader(ROWS, 4), "Y": None}
+    fitted(quick(), path, **loader, batch_callbacks=stop_at(6))
+    description, arrays = read(path)
+    run = description["fit"]
+    del run["stream"], run["first_weights"], run["settings"]["content of the data"]
+    run["settings"]["checksum of the data"] = None
+    write(path, description, arrays)
+    resumed = fitted(quick(), path, **loader)
+    assert_identical(resumed, fitted(quick(), **loader))
+
+
+def test_a_file_that_is_held_open_does_not_end_training(path, monkeypatch):
+    replace = Path.replace
+
+    def refuse(draft, target):
+        if target == path.resolve():
+            raise PermissionError(13, "Access is denied")
+        return replace(draft, target)
+
+    fitted(quick(), path, epochs=1)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    monkeypatch.setattr(Path, "replace", refuse)
+    with pytest.warns(UserWarning, match="The new checkpoint is in"):
+        assert_identical(fitted(quick(), path), fitted(quick()))

@@ -1,0 +1,67 @@
+"""Datasets, DataLoaders and sources give what their arrays give."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from tests.support.compare import assert_close, assert_identical
+from tests.support.sources import Numbered
+from tests.support.variants import CLASSES, VARIANTS, X, untimed
+
+network = VARIANTS["PCN"][0]
+
+
+def dataset(*arrays):
+    return TensorDataset(*map(torch.tensor, arrays))
+
+
+def test_a_dataset_is_batched_and_shuffled_as_arrays_are():
+    rows, streamed, whole = dataset(X, CLASSES), network(fuse=False), network(fuse=False)
+    options = {"epochs": 2, "batch_size": 5, "progress": False}
+    history = streamed.fit(rows, validation=rows, **options)
+    expected = whole.fit(X, CLASSES, validation=(X, CLASSES), **options)
+    assert_identical(streamed.state_dict(), whole.state_dict())
+    assert untimed(history) == untimed(expected)
+
+
+def test_a_datasets_transforms_follow_the_seed_and_leave_the_global_generators_alone():
+    class Noisy(Dataset):
+        def __init__(self):
+            self.drawn = []
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, row):
+            self.drawn.append(torch.rand(()).item())
+            return X[row], CLASSES[row]
+
+    first, second, state = Noisy(), Noisy(), torch.get_rng_state()
+    for data in (first, second):
+        network(fuse=False).fit(data, epochs=2, progress=False)
+    assert first.drawn == second.drawn
+    assert len(set(first.drawn)) == 6
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda: Numbered(noise=0),
+        lambda: dataset(X),
+        lambda: dataset(X, CLASSES + 99),
+        lambda: DataLoader(dataset(X, CLASSES), 4),
+        lambda: DataLoader(torch.tensor(X), 4),
+        lambda: (x for x in np.split(X, [5, 6])),
+        lambda: iter(X),
+    ],
+)
+def test_predict_takes_whatever_fit_takes(data, device):
+    net = network(device=device)
+    assert_close(net.predict(data()), net.predict(X), 1e-6)
+
+
+def test_predict_refuses_an_order_that_nobody_knows():
+    with pytest.raises(ValueError, match="This DataLoader shuffles"):
+        network().predict(DataLoader(dataset(X), 4, shuffle=True))

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+import deepity as dp
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(50, 4))
+CLASSES, BITS = X[:, :3].argmax(1), X[:, :3] > 0
+
+
+def with_outputs(**energies):
+    graph = dp.Graph().node("x", 4)
+    for name, energy in energies.items():
+        graph.node(name, 3, energy=energy).connect("x", name, dp.Linear(4, 3))
+    net = dp.PCN(graph, inputs="x", outputs=list(energies), fuse=False)
+    return net.configure(seed=0, learning_rate=0.1)
+
+
+def unevenly(Y):
+    return [(X[:7], Y[:7]), (X[7:], Y[7:])]
+
+
+def test_bernoulli_outputs_get_the_share_of_units_that_are_right():
+    net = with_outputs(y="bernoulli")
+    history = net.fit(X, BITS, validation=unevenly(BITS), progress=False)
+    assert history["val_accuracy"] == pytest.approx([np.mean((net.predict(X) > 0.5) == BITS)])
+    assert 0.5 < history["val_accuracy"][0] < 1
+
+
+def test_cross_entropy_outputs_get_a_perplexity():
+    net = with_outputs(y="cross_entropy")
+    history = net.fit(X, CLASSES, validation=unevenly(CLASSES), progress=False)
+    expected = np.exp(log_loss(CLASSES, net.predict(X)))
+    assert history["val_perplexity"] == pytest.approx([expected], rel=1e-5)
+
+
+def test_a_metric_sees_the_whole_set():
+    def auc(outputs, targets):
+        return roc_auc_score(targets, outputs)
+
+    net = with_outputs(y="bernoulli")
+    history = net.fit(X, BITS, validation=unevenly(BITS), metrics=[auc], progress=False)
+    assert history["val_auc"] == pytest.approx([roc_auc_score(BITS, net.predict(X))])
+    with pytest.raises(TypeError, match="'errors' must give one number"):
+        net.fit(X, BITS, validation=(X, BITS), metrics={"errors": np.subtract}, progress=False)
+
+
+def test_several_outputs_are_scored_apart_and_reach_a_metric_as_dicts():
+    net, Y = with_outputs(a="cross_entropy", b="gaussian"), {"a": CLASSES, "b": X[:, :3]}
+    metrics = {"worst": lambda outputs, targets: abs(outputs["b"] - targets["b"]).max()}
+    history = net.fit(X, Y, validation=(X, Y), metrics=metrics, progress=False)
+    scores = ["mse/a", "perplexity/a", "accuracy/a", "mse/b", "worst"]
+    assert [name[4:] for name in history if name.startswith("val_")] == scores
+    assert history["val_worst"] == pytest.approx([abs(net.predict(X)["b"] - X[:, :3]).max()])
+
+
+@pytest.mark.parametrize("held_out", [X, np.split(X, [7, 20]), (X, None)])
+def test_a_network_that_learns_without_labels_is_scored_by_its_energy(held_out):
+    net = dp.PCN([4, 5, 2], fuse=False).configure(seed=0, learning_rate=0, inference_rate=0.05)
+    history = net.fit(X, validation=held_out, progress=False)
+    assert history["val_energy"] == pytest.approx(history["energy"], rel=1e-5)
+    assert history["energy"][0] > 0.1

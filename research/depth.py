@@ -7,7 +7,7 @@ import deepity as dp
 
 COMMON = {"use_cross_entropy": True, "learning_rate": 0.0005}
 MU_PC = {"use_mu_pc_scaling": True, "use_residual_connections": True, "learning_rate": 0.1}
-# For each rule: its activation, its options, and its steps. None is as many as there are layers.
+# For each rule: its activation, its options, and its steps, where those are not the default.
 RULES = {
     "backprop": (dp.TanH(), COMMON | {"rule": "backprop"}, 0),
     "plain PC": (dp.TanH(), COMMON, None),
@@ -17,7 +17,8 @@ RULES = {
 }
 
 command_line = parser(__doc__)
-command_line.add_argument("--depths", type=int, nargs="+", default=[4, 8, 16, 32, 64, 128])
+command_line.add_argument("--depths", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+command_line.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
 command_line.add_argument("--images", type=int, default=20_000)
 command_line.add_argument("--plot", default="depth.png")
 arguments = command_line.parse_args()
@@ -32,7 +33,6 @@ for depth in arguments.depths:
         stack = layers([128] * (depth - 1), activation, bias=name != "muPC")
         net = dp.PCN(*stack, device=arguments.device)
         net.configure(seed=arguments.seed, **options)
-        steps = depth if steps is None else steps
         history = net.fit(
             X, y, 1, steps, batch_size=64, lr_schedule="cosine", validation=scored, progress=False
         )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import batch_mean, per_sample
+from deepity.compiler.trace.batch import batch_mean, per_sample, spread
 from deepity.rules.pc.direct_feedback import activity
 from deepity.rules.pc.learning import training_update
 from deepity.rules.pc.model import PCModel, Query
@@ -32,6 +32,7 @@ class LayerReport:
     dead: float  # the share of its node's units, or channels, whose activity never varies
     unsettled: float  # the norm of the gradient left on its node, as a mean over the batch
     angle: float  # degrees between its weights' gradient and backpropagation's
+    moved: float  # how far its node's state is from where it started, as a share of its size
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,8 +51,18 @@ class Diagnosis(Mapping[TermKey, LayerReport]):
         return len(self.layers)
 
     def __repr__(self) -> str:
-        formats = "{:.3g}", "{:.3g}", "{:.0%}", "{:.3g}", "{:.1f}"
-        rows = [["layer", "energy", "gradient", "dead units", "unsettled", "degrees to backprop"]]
+        formats = "{:.3g}", "{:.3g}", "{:.0%}", "{:.3g}", "{:.1f}", "{:.2g}"
+        rows = [
+            [
+                "layer",
+                "energy",
+                "gradient",
+                "dead units",
+                "unsettled",
+                "degrees to backprop",
+                "moved",
+            ]
+        ]
         for key, report in self.items():
             figures = zip(formats, astuple(report), strict=True)
             name = key if isinstance(key, str) else ": ".join(key)
@@ -70,7 +81,13 @@ def measurements(model: PCModel, query: Query) -> Program:
     for index, term in enumerate(settling.energy.terms):
         results[f"energy/{index}"] = batch_mean(settling.energy.total(settling.states, [term]))
     for name, pull in settling.pulls.items():
-        results[f"pull/{name}"] = batch_mean(ops.sqrt(per_sample(ops.square(pull))))
+        state, start = settling.states[name], update.ended.start[name]
+        change, size = (batch_mean(per_sample(abs(x))) for x in (state - start, state))
+        results[f"moved/{name}"] = ops.where(change, change / size, 0)
+        # In units of each sample's sum, since the square of a deep layer's would underflow.
+        unit = ops.maximum(per_sample(abs(pull)), 1e-36)
+        length = unit * ops.sqrt(per_sample(ops.square(pull / spread(unit, pull))))
+        results[f"pull/{name}"] = batch_mean(length)
         results[f"activity/{name}"] = activity(model.wiring, name, settling.states[name], True)
     return update.reported(results)
 
@@ -90,6 +107,7 @@ def diagnosis(model: PCModel, results: Arrays, gradients: Arrays, control: Array
             dead,
             float(results.get(f"pull/{term.node}", math.nan)),
             _degrees(ours, theirs),
+            float(results.get(f"moved/{term.node}", math.nan)),
         )
     return Diagnosis(layers)
 

@@ -15,9 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.checkpoints.migrations import MIGRATIONS
 from deepity.memory import require_memory
 
-FORMAT, VERSION = "deepity", 1
+FORMAT, VERSION = "deepity", 2
 # Windows will not replace a file that is open, as a virus scanner's or a reader's briefly is.
 RETRY_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
@@ -63,7 +64,10 @@ def read(path: FilePath) -> tuple[Description, Arrays]:
             ) from error
         if metadata.get("sha256") != checksum(metadata["description"], arrays):
             raise CheckpointError("it has been altered or damaged: its checksum does not match.")
-        return json.loads(metadata["description"]), arrays
+        description = json.loads(metadata["description"])
+        for version in range(int(metadata["version"]), VERSION):
+            MIGRATIONS[version](description, arrays)
+        return description, arrays
 
 
 def location(path: FilePath) -> Path:
@@ -102,7 +106,7 @@ def _check_version(metadata: Mapping[str, str]) -> None:
             f"its format is version {version}, newer than this release's {VERSION}. "
             "Upgrade Deepity."
         )
-    if metadata["version"] != str(VERSION):
+    if metadata["version"] not in map(str, range(1, VERSION + 1)):
         raise CheckpointError(f"there is no format version {metadata['version']!r}.")
 
 

@@ -1,4 +1,4 @@
-"""Every pass, in the order in which it runs. None but `low_precision` may change a result."""
+"""Every pass, in the order in which it runs. Only the first two change how results round."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from deepity.compiler.ir.printer import Printer
 from deepity.compiler.ir.program import Program
 from deepity.compiler.ir.verifier import verify
+from deepity.compiler.passes.changes import keep_changes
 from deepity.compiler.passes.low_precision import lower_precision
 from deepity.compiler.passes.rotation import rotate
 from deepity.compiler.passes.row_orders import RowOrders, cancel_reorders, stored_in_order
@@ -18,6 +19,7 @@ from deepity.compiler.plan.plan import Plan
 from deepity.compiler.plan.skipping import skip_early_work, skip_late_work
 
 REWRITES: dict[str, Callable[[Program], Program]] = {
+    "changes": keep_changes,
     "low_precision": lower_precision,
     "rotation": rotate,
     "row_orders": cancel_reorders,

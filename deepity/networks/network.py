@@ -234,8 +234,12 @@ class Network(ABC, Generic[M]):
             self._executor.is_trained = True
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
-        """Take one optimiser step on these gradients, keyed as `gradients` gives them."""
-        self._executor.apply(self._model, self._executor.like_parameters(gradients))
+        """Take one optimiser step on these gradients, keyed as `gradients` gives them.
+
+        What `gradients` gave completes that step, as `train_step` would have. A plain dict moves
+        only the weights that it names.
+        """
+        self._executor.apply(self._model, gradients)
 
     def freeze(self, *edges: Any) -> None:
         """Stop these edges' weights from learning or decaying; with none named, every edge's.

@@ -170,12 +170,12 @@ class PCN(Network[PCModel]):
         if trained is not model:
             return self._executor.gradients_in(self._noiseless(recipe, query, batch, steps))
         # Gradients by the network's own rule are part of training, and keep its rate up to date.
-        call = Call(model, recipe, query, batch, steps, self._reader.labels.copy)
+        call = Call(model, recipe, query, batch, steps, self._reader.labels.copy, reads_errors=True)
         return self._executor.gradients_in(self._rate.train(call))
 
     def diagnose(self, X: Any, Y: Any = None, steps: int | None = None) -> Diagnosis:
-        """Each layer's energy, gradient size, dead units, distance from equilibrium and angle to
-        the backprop gradient, as `train_step` would find them. The network is left as it was."""
+        """Each layer's energy, gradient size, dead units, distance from equilibrium, angle to
+        the backprop gradient and movement, as `train_step` would find them. It changes nothing."""
         batch, model = self._reader.data(X, Y, True).take(), self._model
         query, steps = Query.for_training(tuple(batch)), model.under("pc").training_steps(steps)
         results = self._noiseless((measurements, query), query, batch, steps)
@@ -201,7 +201,7 @@ class PCN(Network[PCModel]):
         if steps < model.least_training_steps:
             _warn_of_idle_layers(model, steps)
         recipe = programs.training_step, query
-        return Call(model, recipe, query, batch, steps, self._reader.labels.copy, None, step)
+        return Call(model, recipe, query, batch, steps, self._reader.labels.copy, None, step, True)
 
     # Queries
 
@@ -315,7 +315,9 @@ class PCN(Network[PCModel]):
     ) -> dict[str, Array]:
         model = self._model
         batch = self._rate.with_fixed_noise(model, batch)
-        return self._rate.query(Call(model, recipe, query, batch, steps, self._reader.labels.copy))
+        call = Call(model, recipe, query, batch, steps, self._reader.labels.copy)
+        call.reads_errors = recipe[0] is not programs.settled_energy
+        return self._rate.query(call)
 
     def _settled(
         self,
@@ -339,7 +341,7 @@ class PCN(Network[PCModel]):
             (programs.everything_settled, query, learn),
             self._seeded(batch, _generator(seed)),
         )
-        call = Call(model, recipe, query, batch, steps, lambda: data.labels, tol)
+        call = Call(model, recipe, query, batch, steps, lambda: data.labels, tol, None, True)
         results = self._rate.train(call) if learn else self._rate.query(call)
         self._executor.is_trained |= learn
         return settled_from(results, data.returned, model.wiring, model.terms, steps)

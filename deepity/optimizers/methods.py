@@ -14,7 +14,7 @@ from deepity.errors import one_of, real_number
 class Optimizer(ABC):
     """Subclass this for a new update. All of its state starts at zero.
 
-    `slots` names the arrays kept for each parameter, and `counters` the numbers kept for all.
+    `slots` names the arrays kept for each parameter, and `counters` the numbers.
     """
 
     slots: ClassVar[tuple[str, ...]] = ()
@@ -28,7 +28,7 @@ class Optimizer(ABC):
     def update(
         self, weight: Tensor, gradient: Tensor, state: Tensors, rate: Tensor, decay: float
     ) -> tuple[Tensor, Tensors]:
-        """The new weight and its new slots. `state` holds its slots and the counters."""
+        """The new weight and its new slots. `state` holds its slots and its counters."""
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace.batch import argument
 from deepity.compiler.trace.programs import program_of
-from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
 from deepity.errors import refuse
 from deepity.graphs.lesions import pruned, silenced
 from deepity.graphs.schedules import Influence, Schedule
 from deepity.graphs.wiring import Lesion, Wiring
 from deepity.layers.base import Parameter
 from deepity.optimizers.methods import Optimizer, as_optimizer
-from deepity.optimizers.step import optimizer_step
+from deepity.optimizers.step import Scales, optimizer_step
 from deepity.rules.options import RATES, Options, copy_with, distribution
 from deepity.rules.terms import Term
 
@@ -96,7 +96,10 @@ class Model(ABC, Generic[OptionsT]):
         return {}
 
     def optimized(
-        self, gradients: Mapping[str, Tensor], current: Mapping[str, Tensor] = {}
+        self,
+        gradients: Mapping[str, Tensor],
+        current: Mapping[str, Tensor] = {},
+        scales: Scales | None = None,
     ) -> Tensors:
         """Trace one step of the weights' optimiser."""
         wiring = self.wiring
@@ -104,12 +107,22 @@ class Model(ABC, Generic[OptionsT]):
         still = wiring.still_keys(self.frozen)
         learning = {key: x for key, x in gradients.items() if key not in still}
         optimizer = as_optimizer(self.options.optimizer)
-        return optimizer_step(optimizer, current, learning, argument("learning_rate"), decay)
+        return optimizer_step(
+            optimizer, current, learning, argument("learning_rate"), decay, scales=scales
+        )
 
-    def applying(self, keys: tuple[str, ...]) -> Program:
-        """One optimiser step on the arguments "gradient/<key>"."""
-        given = {k: argument(f"gradient/{k}", self.wiring.parameters[k].shape) for k in keys}
-        return program_of({}, self.optimized(given))
+    def completed(self, gradients: Tensors, statistics: Mapping[str, Tensor]) -> Tensors:
+        """Trace a step's second half. The statistics "scale/<key>" and "regime" are `Scales`."""
+        sizes = {k: statistics[f"scale/{k}"] for k in gradients if f"scale/{k}" in statistics}
+        return self.optimized(
+            gradients, {}, Scales(sizes, statistics.get("regime")) if sizes else None
+        )
+
+    def applying(self, keys: tuple[str, ...], statistics: tuple[tuple[str, Shape], ...]) -> Program:
+        """That half, on the arguments "gradient/<key>" and "statistic/<name>"."""
+        gradients = {k: argument(f"gradient/{k}", self.wiring.parameters[k].shape) for k in keys}
+        given = {name: argument(f"statistic/{name}", dims) for name, dims in statistics}
+        return program_of({}, self.completed(gradients, given))
 
     @property
     def signature(self) -> str:

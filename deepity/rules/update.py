@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from deepity.compiler.ir.program import Program
@@ -24,14 +24,17 @@ class Update(Generic[T]):
     mean_energy: Tensor
     valid: Tensor
     ended: T  # where the states came to
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)  # see `Model.completed`
 
     def applied(self, results: Mapping[str, Tensor] = {}) -> Program:
         """The program that makes it. Its "energy" is NaN if it was refused."""
-        return program_of({**results, **self._energy}, self.changed, self.valid)
+        scales = {name: x for name, x in self.statistics.items() if name.startswith("scale/")}
+        return program_of({**results, **scales, **self._energy}, self.changed, self.valid)
 
     def reported(self, results: Mapping[str, Tensor] = {}) -> Program:
-        """The program that only gives its "energy" and each "gradient/<key>"."""
+        """The program that only gives its "energy", gradients and statistics."""
         gradients = {f"gradient/{key}": x for key, x in self.gradients.items()}
+        gradients |= {f"statistic/{name}": x for name, x in self.statistics.items()}
         return program_of({**results, **gradients, **self._energy, "invalid": 1 - self.valid})
 
     @property

@@ -20,8 +20,10 @@ from deepity.compiler.trace.tensor import from_matrix, to_matrix
 from deepity.errors import one_of, whole_number
 from deepity.memory import require_memory
 from deepity.optimizers.methods import as_optimizer
+from deepity.optimizers.step import REGIME
 from deepity.rules.model import Model
 from deepity.runtime.devices import backend_for
+from deepity.runtime.gradients import Gradients, statistics_for
 from deepity.runtime.ranks import ALONE, TrainingStep
 from deepity.runtime.samples import real_array
 
@@ -97,14 +99,24 @@ class Executor:
                 raise ValueError(f"{key!r} has a value that is not finite.")
         return checked
 
-    def gradients_in(self, results: Mapping[str, Array]) -> Variables:
-        """The results "gradient/<key>", in the shapes of those weights."""
+    def gradients_in(self, results: Mapping[str, Array]) -> Gradients:
+        """The results "gradient/<key>", in the shapes of those weights, and "statistic/<name>"."""
         to_numpy, dtype = self.workspace.to_numpy, self.workspace.dtype
-        return {
-            key: from_matrix(to_numpy(results["gradient/" + key]), p.shape).astype(dtype, order="C")
-            for key, p in self.parameters.items()
-            if "gradient/" + key in results
-        }
+        gradients, statistics = Gradients(), {}
+        for name, x in results.items():
+            role, _, key = name.partition("/")
+            if role == "gradient":
+                shape = self.parameters[key].shape
+                gradients[key] = from_matrix(to_numpy(x), shape).astype(dtype, order="C")
+            elif role == "statistic":
+                statistics[key] = to_numpy(x)
+        gradients.statistics = statistics
+        return gradients
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether Adam's moments are kept in units, which every later step must then respect."""
+        return REGIME in self.workspace.shapes
 
     def _require_memory(self, copies: int) -> None:
         count = sum(math.prod(p.shape) for p in self.parameters.values())
@@ -135,12 +147,18 @@ class Executor:
             return runner(arguments)
 
     def apply(
-        self, model: Model[Any], gradients: Variables, step: TrainingStep | None = None
+        self, model: Model[Any], gradients: Mapping[str, Any], step: TrainingStep | None = None
     ) -> None:
-        given = {
-            f"gradient/{k}": to_matrix(x) if x.size > 1 else x.item() for k, x in gradients.items()
-        }
-        self.run(model, (Model.applying, tuple(gradients)), given | {"batch": 1, "steps": 0}, step)
+        arrays = self.like_parameters(gradients)
+        statistics = statistics_for(gradients, arrays, self.is_scaled)
+        given = {f"gradient/{key}": to_matrix(x) for key, x in arrays.items()}
+        given |= {f"statistic/{name}": x for name, x in statistics.items()}
+        arguments = {name: x if x.size > 1 else x.item() for name, x in given.items()}
+        matrices = tuple(
+            (name, x.shape[::-1] if x.size > 1 else ()) for name, x in statistics.items()
+        )
+        recipe = type(model).applying, tuple(arrays), matrices
+        self.run(model, recipe, arguments | {"batch": 1, "steps": 0}, step)
         self.is_trained = True
 
     def noise_keys(self, model: Model[Any], count: int, step: TrainingStep | None = None) -> Array:

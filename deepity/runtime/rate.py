@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,8 @@ import numpy as np
 from deepity.backends.base import Array
 from deepity.errors import DivergenceError
 from deepity.rules.pc.model import PCModel, Query
-from deepity.rules.pc.programs import sharpest_curvature
+from deepity.rules.pc.programs import keeping_changes, sharpest_curvature
+from deepity.rules.pc.reach import attenuation
 from deepity.runtime.executor import Executor, Recipe
 from deepity.runtime.inputs import Batch, require_finite, sample_count
 from deepity.runtime.ranks import TrainingStep
@@ -29,6 +32,10 @@ STABLE_PRODUCT = 1.5
 # Training keeps that product at 1, but error-based PC at this. Where its errors settle far, weights
 # lower the energy by amplifying them rather than by predicting, and the curvature runs away.
 ERROR_BASED_PRODUCT = 0.05
+# Plain arithmetic keeps an error to 0.1% if it is at least this share of the output's, allowing
+# for each layer's shrinking it by the second number.
+PLAIN_SHARE, LAYER_GAIN = 0.01, 0.25
+UNDERFLOWED = 1e-34  # an error's share of the network's, below which float32 drops much of it
 POLE_HINT = (
     "Or a layer's gradient is not finite, as that of sqrt, log or a division is at 0, even in the "
     "branch that `where` drops: keep the argument away from 0. "
@@ -47,6 +54,7 @@ class Call:
     labels: Callable[[], Mapping[str, str]]
     tol: float | None = None
     step: TrainingStep | None = None
+    reads_errors: bool = False  # where it does not, rounding them is harmless
 
 
 class RateState(NamedTuple):
@@ -62,6 +70,10 @@ class RateController:
 
     def __init__(self, executor: Executor, state: RateState) -> None:
         self.executor, self.state = executor, state
+        self._checked, self._reported = (
+            (0.0, 0),
+            0,
+        )  # for underflow: at which rate and steps, and how many layers
 
     def rate(self, model: PCModel) -> float:
         chosen = model.options.inference_rate
@@ -116,7 +128,40 @@ class RateController:
         )
         if model.draws_noise and "keys" not in arguments:
             arguments["keys"] = self.executor.noise_keys(model, count, call.step)
-        return self.executor.run(model, call.recipe, arguments, call.step)
+        executor, hops = self.executor, model.least_training_steps
+        if not call.reads_errors or (
+            _is_plain_enough(hops, rate, call.steps) and not executor.is_scaled
+        ):
+            return executor.run(model, call.recipe, arguments, call.step)
+        results = executor.run(model, (keeping_changes, *call.recipe), arguments, call.step)
+        if (rate, call.steps) != self._checked and attenuation(hops, rate, call.steps) < 1e-12:
+            self._warn_of_underflow(call, rate, results)
+        return results
+
+    def _warn_of_underflow(self, call: Call, rate: float, results: Mapping[str, Array]) -> None:
+        model, sizes = call.model, {k: x for k, x in results.items() if k.startswith("scale/")}
+        if not sizes or self.executor.dtype == "float64":
+            return
+        self._checked = rate, call.steps
+        lost = [
+            edge.name
+            for edge, hops in model.steps_to_learn.items()
+            if edge.name not in model.frozen
+            and hops <= call.steps
+            and attenuation(hops, rate, call.steps) < 1e-12
+            if float(sizes.get("scale/" + model.wiring.keys_of(edge)[0], 1)) < UNDERFLOWED
+        ]
+        if len(lost) > self._reported:
+            self._reported = len(lost)
+            layers = (
+                f"{len(lost)} layers, {lost[0]!r} to {lost[-1]!r}" if lost[1:] else repr(lost[0])
+            )
+            warnings.warn(
+                f"With steps={call.steps} at an inference rate of {rate:.2g}, the error is too "
+                f"small for float32 before it reaches {layers}, which will learn nothing. Use more "
+                "steps, use_epc=True, or dtype='float64'.",
+                stacklevel=6,
+            )
 
     def _training_rate(self, call: Call) -> float:
         options = call.model.options
@@ -169,6 +214,11 @@ class RateController:
         sharpest = float(results.pop("curvature"))
         shares = {name.removeprefix("share/"): float(x) for name, x in results.items()}
         return sharpest, max(shares, key=shares.__getitem__, default=None)
+
+
+@lru_cache
+def _is_plain_enough(hops: int, rate: float, steps: int) -> bool:
+    return not steps or attenuation(hops, rate, steps) * LAYER_GAIN**hops >= PLAIN_SHARE
 
 
 def _rate_for(curvature: float, most: float) -> float:

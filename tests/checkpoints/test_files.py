@@ -73,8 +73,8 @@ def test_an_altered_weight_is_named(path):
 
 
 def test_a_newer_version_is_named(path):
-    with_metadata(path, version="2")
-    assert_refused(path, "version 2, newer than this release's 1")
+    with_metadata(path, version="3")
+    assert_refused(path, "version 3, newer than this release's 2")
 
 
 def test_bare_weights_are_not_a_checkpoint(path):

@@ -108,4 +108,7 @@ def test_an_optimisers_slots_are_saved_in_the_order_of_their_weights(device):
     gradients = net.gradients(X, Y, 6)
     net.train_step(X, Y, 6)
     saved = net._snapshot().progress.variables
-    assert_close({key: 10 * saved[f"optimizer/mean/{key}"] for key in gradients}, gradients)
+    means = {
+        k: saved[f"optimizer/mean/{k}"] * saved.get(f"optimizer/scale/{k}", 1) for k in gradients
+    }
+    assert_close({key: 10 * mean for key, mean in means.items()}, gradients)

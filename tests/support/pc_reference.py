@@ -7,12 +7,12 @@ class Adam:
     def __init__(self, rate):
         self.rate, self.t, self.m, self.v = rate, 0, {}, {}
 
-    def step(self, values, gradients):
+    def step(self, values, gradients, units=None):
         self.t += 1
         for key, g in gradients.items():
             m = self.m[key] = 0.9 * self.m.get(key, 0) + 0.1 * g
             v = self.v[key] = 0.999 * self.v.get(key, 0) + 0.001 * g * g
-            size = np.sqrt(v / (1 - 0.999**self.t)) + 1e-8
+            size = np.sqrt(v / (1 - 0.999**self.t)) + 1e-8 * (units[key] if units else 1)
             values[key] = values[key] - self.rate * m / (1 - 0.9**self.t) / size
 
 
@@ -65,7 +65,15 @@ class ChainReference:
             e = e / len(e) / self.o.nudge
             gradients[f"{2 * k - 2}.weight"] = -self.scale(k) * e.T @ self.activity(z, k - 1)
             gradients[f"{2 * k - 2}.bias"] = -e.sum(0)
-        self.optimizer.step(self.weights, gradients)
+        # Where it settles and then takes one step, eps is relative to a layer's share of the error.
+        sizes = {
+            k: np.abs(e).sum() / sum(np.abs(x).sum() for x in errors.values())
+            for k, e in errors.items()
+        }
+        units = {key: sizes[int(key.split(".")[0]) // 2 + 1] for key in gradients}
+        o = self.o
+        is_plain = o.rule == "backprop" or o.use_ipc or o.feedback == "direct" or o.use_epc
+        self.optimizer.step(self.weights, gradients, None if is_plain else units)
 
     def backpropagated(self, z):
         g = {self.L: self.weighted(z, self.L)}

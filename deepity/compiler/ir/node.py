@@ -47,6 +47,7 @@ class Op:
     gradient: Callable[..., Iterable[Any]] | None = None  # None where no gradient passes
     result_type: Callable[..., Type] = lambda *_: SCALAR  # of the attribute and arguments' types
     linear_in: tuple[int, ...] = ()  # the arguments of which it is a linear function
+    change: Callable[..., Any] | None = None  # where it is not linear: see `passes.changes`
     sums_over_batch: bool = False
     shortcut: Callable[..., Node | None] = lambda *_: None  # a simpler node, from (args, attribute)
     variant_of: Op | None = None  # it has that op's value, so back ends need know only that one
@@ -205,10 +206,14 @@ class Body:
 
 class Loop:
     """It runs the call's `steps` steps, counting down if `reverse`. Loops follow each other in
-    the order of their making, and never nest. `traced` is its body before any pass."""
+    the order of their making, and never nest. `traced` is its body before any pass.
 
-    def __init__(self, reverse: bool = False) -> None:
-        self.reverse, self.serial, self.traced = reverse, next(_serials), Body()
+    With `keeps_changes`, a difference between values that begin equal has full precision.
+    """
+
+    def __init__(self, reverse: bool = False, keeps_changes: bool = False) -> None:
+        self.reverse, self.keeps_changes = reverse, keeps_changes
+        self.serial, self.traced = next(_serials), Body()
 
 
 @contextmanager

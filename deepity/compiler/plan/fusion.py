@@ -12,6 +12,9 @@ from functools import cached_property
 
 from deepity.compiler.ir.node import SCALAR, Immediate, Kind, Node, Op, Type, users_of, walk
 
+# Each weight has a few numbers of its own. In one kernel, their code would grow with the network.
+MOST_SCALARS = 16
+
 
 @dataclass(eq=False)
 class Kernel:
@@ -72,7 +75,8 @@ def fuse(nodes: list[Node], kept: Container[Node]) -> list[Kernel]:
         latest = max((placed.get(arg, -1) for x in cone for arg in x.args), default=-1)
         if node.type == SCALAR and kernels and kernels[-1].type == SCALAR:
             latest = len(kernels) - 1
-        if latest < 0 or kernels[latest].type != node.type:
+        is_full = node.type == SCALAR and latest >= 0 and len(kernels[latest].nodes) >= MOST_SCALARS
+        if latest < 0 or kernels[latest].type != node.type or is_full:
             latest = len(kernels)
             kernels.append(Kernel(node.type))
         kernels[latest].nodes += cone

@@ -30,8 +30,8 @@ class Scan(Loop):
     Whatever does not depend on a carried value, a frame or the step runs once, before the loop.
     """
 
-    def __init__(self, reverse: bool = False) -> None:
-        super().__init__(reverse)
+    def __init__(self, reverse: bool = False, keeps_changes: bool = False) -> None:
+        super().__init__(reverse, keeps_changes)
         self._carried: dict[Hashable, Tensor] = {}
         self._recorded: dict[Node, Node] = {}
 

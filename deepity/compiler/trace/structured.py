@@ -19,6 +19,7 @@ from deepity.compiler.ir.tables import ABSENT, DENSE, Blocks, Elements, Table, W
 from deepity.compiler.ir.verifier import require
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace.algebra import broadcast, elementwise, structured
+from deepity.compiler.trace.elementwise import Moved
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -154,6 +155,23 @@ def _shared_by_ties(summing: Structured) -> Callable[[Node, Node], tuple[Node]]:
     return gradient
 
 
+def _peak_change(node: Node, peak: Moved, x: Moved) -> Node:
+    """Measured from the old peak, whatever wins is small, and so keeps its digits."""
+    was, by, old, table = x.was, x.by, peak.was, node.attr
+    if isinstance(table, Table):
+        if len(np.unique(table.links.sources)) < len(table.links.sources):
+            # The windows overlap, so each gets its own copy of what it reads.
+            was, by = (sum_pool(each, by=Table(table.links.sources[:, None])) for each in (was, by))
+            places = np.full_like(table.array, ABSENT)
+            places[table.links.outputs, table.links.taps] = np.arange(was.type.positions)
+            table = Table(places)
+        old = sum_pool(old, by=table.inverse(was.type.positions))
+    gap = elementwise(ew.subtract, was, old)
+    # The second is 0. It lets the compiler see that nothing changes until the argument does.
+    peaks = (structured(node.op, (y,), table) for y in (elementwise(ew.add, gap, by), gap))
+    return elementwise(ew.subtract, *peaks)
+
+
 def _pooled(table: Table | Window, x: Type, *_: Type) -> Type:
     return x._replace(positions=table.outputs)
 
@@ -173,7 +191,11 @@ def _if_repeating(args: tuple[Node, ...], table: Table) -> Node | None:
 
 sum_columns = Structured("sum_columns", _repeated, _one_column, (0,), shortcut=_if_one_column)
 max_columns = Structured(
-    "max_columns", _shared_by_ties(sum_columns), _one_column, shortcut=_if_one_column
+    "max_columns",
+    _shared_by_ties(sum_columns),
+    _one_column,
+    change=_peak_change,
+    shortcut=_if_one_column,
 )
 # Over samples, and over frames if there are any.
 sum_batch = Structured(
@@ -181,8 +203,10 @@ sum_batch = Structured(
 )
 # Over the positions that a table lists. In a max pool, the first of the largest wins.
 sum_pool = Structured("sum_pool", _to_windows, _pooled, (0,), shortcut=_if_repeating)
-max_pool = Structured("max_pool", _to_winners, _pooled)
-max_positions = Structured("max_positions", _shared_by_ties(sum_pool), _pooled, variant_of=max_pool)
+max_pool = Structured("max_pool", _to_winners, _pooled, change=_peak_change)
+max_positions = Structured(
+    "max_positions", _shared_by_ties(sum_pool), _pooled, change=_peak_change, variant_of=max_pool
+)
 argmax_pool = Structured("argmax_pool", None, _pooled)
 # Each position sums its first argument over the listed windows of which it is the winner.
 unpool = Structured("unpool", _first_order_only, _pooled, (0,))

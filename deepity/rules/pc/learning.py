@@ -6,17 +6,24 @@ from dataclasses import replace
 
 from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import argument, batch_mean, per_batch
+from deepity.compiler.trace.batch import (
+    argument,
+    batch_mean,
+    batch_sum,
+    per_batch,
+    per_sample,
+    total,
+)
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.optimizers.methods import Adam, as_optimizer
-from deepity.optimizers.step import optimizer_step
+from deepity.optimizers.step import Scales, optimizer_step
 from deepity.rules.pc.compatibility import check_clamps
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.model import Outcome, PCModel, Query
 from deepity.rules.pc.modifiers import Incremental
-from deepity.rules.pc.precisions import learned_precisions
+from deepity.rules.pc.precisions import half_squares
 from deepity.rules.pc.start import starting_states
-from deepity.rules.terms import leading_terms
+from deepity.rules.terms import edges_of, leading_terms
 from deepity.rules.update import Update
 
 GRADIENT_PER_ENERGY = 10  # on large data, both grow as its square
@@ -40,7 +47,8 @@ def _by_settling(model: PCModel, query: Query) -> Update[Outcome | None]:
         return {key: x / float(options.nudge) for key, x in gradients.items()}
 
     def learn(gradients: Tensors, changed: Tensors) -> Tensors:
-        return changed | model.optimized(unnudged(gradients), changed)
+        scales = Scales({}) if query.keeps_changes else None
+        return changed | model.optimized(unnudged(gradients), changed, scales)
 
     early: Tensors = {}
     changed: Tensors = {}
@@ -54,22 +62,21 @@ def _by_settling(model: PCModel, query: Query) -> Update[Outcome | None]:
     outcome = model.settle(energy, start, query, *incremental)
     energy, states = outcome.settling.energy, outcome.settling.states
     gradients = energy.weight_gradients(states)
+    if not incremental and not model.direct:
+        return _concluded(model, query, outcome, unnudged(gradients), valid)
     changed = outcome.settling.memories[-1] if incremental else learn(gradients, changed)
-
     if model.direct:
         optimizer, rate = as_optimizer(options.psi_optimizer), argument("feedback_rate")
         slopes = unnudged(model.direct.psi_gradients(energy, states))
         changed |= optimizer_step(optimizer, {}, slopes, rate, {}, "psi_optimizer")
     gradients = unnudged({key: x + early.get(key, 0.0) for key, x in gradients.items()})
-    return _concluded(model, outcome, gradients, changed, valid)
+    return _concluded(model, query, outcome, gradients, valid, changed)
 
 
 def settled_update(model: PCModel, query: Query, outcome: Outcome) -> Update[Outcome | None]:
     """Learn from states that have settled, however they were asked to."""
     gradients = outcome.settling.energy.weight_gradients(outcome.settling.states)
-    return _concluded(
-        model, outcome, gradients, model.optimized(gradients, {}), model.is_finite(query)
-    )
+    return _concluded(model, query, outcome, gradients, model.is_finite(query))
 
 
 def _by_backprop(model: PCModel, query: Query) -> Update[Outcome | None]:
@@ -90,16 +97,38 @@ def _by_backprop(model: PCModel, query: Query) -> Update[Outcome | None]:
 
 def _concluded(
     model: PCModel,
+    query: Query,
     outcome: Outcome,
     gradients: Tensors,
-    changed: Tensors,
     valid: Tensor | float,
+    changed: Tensors | None = None,
 ) -> Update[Outcome | None]:
+    """`changed` is given where the rule has already taken the optimiser's steps."""
     energy, states = outcome.settling.energy, outcome.settling.states
-    changed = changed | learned_precisions(energy, states, float(model.options.precision_rate))
+    statistics = half_squares(energy, states)
+    if changed is None:
+        statistics |= _scales(energy, states) if query.keeps_changes else {}
+        changed = model.completed(gradients, statistics)
+    else:
+        changed = changed | model.learned_precisions(statistics)
     mean = batch_mean(energy.total(states))
     valid = outcome.is_valid & valid & _usable(model, mean, gradients, changed)
-    return Update(gradients, changed, mean, valid, outcome)
+    return Update(gradients, changed, mean, valid, outcome, statistics)
+
+
+def _scales(energy: NetworkEnergy, states: Tensors) -> Tensors:
+    """For each weight, its prediction's share of all the error, which no square has underflowed."""
+    wiring, scales = energy.wiring, {"regime": argument("inference_rate") * argument("steps")}
+    sizes = {
+        term: per_sample(abs(energy.slopes(term, *energy.compared(term, states))[1]))
+        for term in energy.terms
+    }
+    whole = batch_sum(total(sizes.values()))
+    for term, size in sizes.items():
+        share = batch_sum(size) / whole
+        for key in (k for e in edges_of(wiring, term.node, term.error) for k in wiring.keys_of(e)):
+            scales[f"scale/{key}"] = share + scales.get(f"scale/{key}", 0.0)
+    return scales
 
 
 def _usable(model: PCModel, energy: Tensor, gradients: Tensors, changed: Tensors) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from deepity.rules.pc.direct_feedback import DirectFeedback
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.error_based import ErrorBasedEnergy
 from deepity.rules.pc.modifiers import Delays, Langevin, Modifier, Momentum
-from deepity.rules.pc.precisions import precision_names
+from deepity.rules.pc.precisions import learned_precision, precision_names
 from deepity.rules.pc.reach import (
     forward_reach,
     neighbours,
@@ -55,6 +55,7 @@ class Query(NamedTuple):
     noisy: bool = True
     stop_early: bool = False
     record: bool = False
+    keeps_changes: bool = False  # to full precision, and Adam is told each error's scale
 
     @staticmethod
     @lru_cache
@@ -82,6 +83,7 @@ class Query(NamedTuple):
 class Outcome:
     """A `Settling`, with each sample's cost and the most that a stable run could have left."""
 
+    start: Tensors
     settling: Settling
     cost: Tensor
     limit: Tensor
@@ -167,6 +169,17 @@ class PCModel(Model[PCOptions]):
         }
         redrawn = weights if dist and not self.options.dist else {}
         return redrawn | own | (self.direct.parameters if self.direct else {})
+
+    def completed(self, gradients: Tensors, statistics: Mapping[str, Tensor]) -> Tensors:
+        return super().completed(gradients, statistics) | self.learned_precisions(statistics)
+
+    def learned_precisions(self, statistics: Mapping[str, Tensor]) -> Tensors:
+        rate, nodes = float(self.options.precision_rate), self.wiring.nodes
+        return {
+            name: learned_precision(variable(name, nodes[term.node].shape), statistics[name], rate)
+            for term, name in self.precision_names.items()
+            if name in statistics
+        }
 
     # Steps
 
@@ -286,6 +299,7 @@ class PCModel(Model[PCOptions]):
             crossing if query.stop_early else None,
             query.record,
             disturbance,
+            query.keeps_changes,
         )
         before = energy.cost(start)
         if disturbance:
@@ -295,7 +309,7 @@ class PCModel(Model[PCOptions]):
         else:
             elements = sum(math.prod(x.dims) for x in start.values())
             limit = before + WANDERING_GROWTH * (abs(before) + elements * (1 + options.noise**2))
-        return Outcome(settling, settling.energy.cost(settling.states), limit)
+        return Outcome(start, settling, settling.energy.cost(settling.states), limit)
 
     def _descends(self, energy: NetworkEnergy) -> bool:
         """Whether every move is down the energy's own gradient."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import batch_mean
-from deepity.compiler.trace.tensor import Tensors
+from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.rules.energies import Gaussian
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.terms import Term
@@ -23,11 +23,15 @@ def precision_names(terms: Sequence[Term]) -> dict[Term, str]:
     }
 
 
-def learned_precisions(energy: NetworkEnergy, states: Tensors, rate: float) -> Tensors:
-    """Each log-precision after one step down the energy."""
-    names, changed = precision_names(energy.terms), {}
-    for term, log in energy.log_precisions.items():
-        half_square = batch_mean(term.energy(*energy.compared(term, states)))
-        stepped = log - rate * (ops.exp(log) * half_square - 0.5)
-        changed[names[term]] = ops.clip(stepped, -LOG_PRECISION_LIMIT, LOG_PRECISION_LIMIT)
-    return changed
+def half_squares(energy: NetworkEnergy, states: Tensors) -> Tensors:
+    """Each unit's mean energy, before its precision, under the name of that precision."""
+    names = precision_names(energy.terms)
+    return {
+        names[t]: batch_mean(t.energy(*energy.compared(t, states))) for t in energy.log_precisions
+    }
+
+
+def learned_precision(log: Tensor, half_square: Tensor, rate: float) -> Tensor:
+    """A log-precision after one step down the energy."""
+    stepped = log - rate * (ops.exp(log) * Tensor(half_square.node, log.dims) - 0.5)
+    return ops.clip(stepped, -LOG_PRECISION_LIMIT, LOG_PRECISION_LIMIT)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace.batch import are_finite
 from deepity.compiler.trace.programs import program_of
@@ -62,3 +65,10 @@ def everything_settled(model: PCModel, query: Query, learn: bool) -> Program:
 
 def _checked(model: PCModel, query: Query, outcome: Outcome, results: Tensors) -> Program:
     return program_of(results | {"invalid": outcome.invalid_samples + (1 - model.is_finite(query))})
+
+
+def keeping_changes(
+    model: PCModel, build: Callable[..., Program], query: Query, *rest: Any
+) -> Program:
+    """Any of these programs, for errors that plain arithmetic would round away."""
+    return build(model, query._replace(keeps_changes=True), *rest)

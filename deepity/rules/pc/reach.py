@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Influence, Schedule
@@ -66,3 +68,19 @@ def resisted_nodes(wiring: Wiring) -> set[str]:
         or len(wiring.errors_of(name)) > 1
     ]
     return set(anchors).union(*(nx.ancestors(paths, name) for name in anchors))
+
+
+@lru_cache
+def attenuation(hops: int, rate: float, steps: int) -> float:
+    """Roughly what share of the output's error has crossed this many states: the chance that so
+    many of the steps succeed, each with probability `rate`."""
+    if not 0 < rate < 1 or not 0 < hops <= steps:
+        return float(hops == 0 or (rate >= 1 and hops <= steps))
+
+    def chance(k: int) -> float:
+        ways = math.lgamma(steps + 1) - math.lgamma(k + 1) - math.lgamma(steps - k + 1)
+        return math.exp(ways + k * math.log(rate) + (steps - k) * math.log1p(-rate))
+
+    if hops <= rate * steps:
+        return 1 - sum(map(chance, range(hops)))
+    return sum(map(chance, range(hops, min(steps, 3 * hops + 30) + 1)))

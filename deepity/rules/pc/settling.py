@@ -38,13 +38,17 @@ def settle(
     least_steps: int | None = None,
     record: bool = False,
     disturbance: Mapping[str, Tensor] = {},
+    keeps_changes: bool = False,
 ) -> Settling:
     """Run the call's `steps` steps at its `inference_rate`.
 
     After `least_steps`, if given, a sample stops once no element of its gradient exceeds the
     call's `tol`. `disturbance` shifts a node's starting value, and each new one.
     """
-    loop, tol = Scan(), _tolerance([start[name] for name in energy.clamped])
+    loop, tol = (
+        Scan(keeps_changes=keeps_changes),
+        _tolerance([start[name] for name in energy.clamped]),
+    )
     memories = [modifier.first_memory(energy, start) for modifier in modifiers]
     first = _shifted(energy.position(start), disturbance)
 

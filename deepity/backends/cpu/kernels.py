@@ -200,9 +200,9 @@ class KernelBinder:
         return tuple(sorted(needed - {0}, reverse=True))
 
     def _terms(self, kernel: Kernel) -> int:
-        """The terms of a sum are neighbours in memory unless the left operand is transposed."""
+        """Only in a product with weights does loading two neighbouring terms at once pay."""
         is_narrow = self._result(kernel).vectors == 1
-        return 2 if is_narrow and kernel.op in (st.product, st.sample_product) else 1
+        return 2 if is_narrow and kernel.op is st.product else 1
 
     def _grid(self, kernel: Kernel, positions: int | None = None, chunk_rows: int = 64) -> Grid:
         """A shared result's rows are cut into `positions` groups; by default, one for each row."""

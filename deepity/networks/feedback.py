@@ -281,7 +281,7 @@ class FeedbackNet(Network[FeedbackModel]):
             steps = unroller.enough_steps(model, batch, steps)
             results, gradients = unroller.in_windows(model, batch, steps, loss_at, truncate)
         if math.isnan(results["energy"]):
-            unroller.refuse(batch)
+            unroller.refuse(self._model, batch)
         return gradients
 
     def fit(

@@ -20,7 +20,7 @@ from deepity.backends.base import Array, Backend
 from deepity.checkpoints.files import FilePath, read, refusing
 from deepity.checkpoints.networks import save, snapshot_in
 from deepity.checkpoints.snapshots import Design, Progress, Snapshot
-from deepity.errors import listed, whole_number
+from deepity.errors import listed, one_of, whole_number
 from deepity.graphs.declarations import wiring_of
 from deepity.graphs.graph import Graph
 from deepity.graphs.lesions import edges_meant, lesions_meant
@@ -29,6 +29,8 @@ from deepity.graphs.splitters import Item
 from deepity.graphs.wiring import Wiring
 from deepity.layers.base import Layer
 from deepity.rules.model import Model
+from deepity.rules.targets import refuse_double_links
+from deepity.rules.terms import terms_of
 from deepity.runtime.devices import backend_for
 from deepity.runtime.executor import Executor
 from deepity.runtime.inputs import Batch
@@ -80,6 +82,7 @@ class Network(ABC, Generic[M]):
         implicit_states = self._model_type.has_implicit_states
         wiring = wiring_of(layers, input_shape, inputs, outputs, activation, implicit_states)
         self._build(wiring, schedule, device, dtype, fuse, batch_size)
+        refuse_double_links(wiring, terms_of(wiring))
 
     def _build(
         self, wiring: Wiring, schedule: Any, device: Any, dtype: Any, fuse: bool, batch_size: int
@@ -230,7 +233,7 @@ class Network(ABC, Generic[M]):
         with self._executor.lock:
             workspace = self._executor.ready(self._model)
             for key, array in arrays.items():
-                workspace.write(key, array)
+                workspace.write(key, self.wiring.parameters[key].masked(array))
             self._executor.is_trained = True
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
@@ -401,6 +404,7 @@ class Network(ABC, Generic[M]):
         if not may_be_lesioned:
             self._require_intact()
         executor, wiring = self._executor, self.wiring
+        wiring.fingerprint()  # which refuses a layer that no longer fits its weights
         ends = wiring.inputs, wiring.outputs, wiring.layers
         design = Design(self.graph, *ends, self.schedule.name, self.dtype, self.batch_size)
         with executor.lock:
@@ -423,14 +427,19 @@ class Network(ABC, Generic[M]):
         """Nothing changes unless all of it fits this network."""
         executor, attributes = self._executor, dict(progress.attributes)
         options = self._model.options_type.named(dict(progress.options))
-        model = replace(self._intact, options=options, frozen=attributes.pop("frozen", ()))
+        frozen = tuple(one_of("edge", x, self.wiring.edges) for x in attributes.pop("frozen", ()))
+        model, variables = (
+            replace(self._intact, options=options, frozen=frozen),
+            dict(progress.variables),
+        )
         columns, rng = attributes.pop("columns", {}), np.random.default_rng()
         classes = attributes.pop("classes", ())
         rng.bit_generator.state = progress.random_state
         for key, parameter in self.wiring.parameters.items():
             if progress.variables[key].shape != parameter.shape:
                 raise ValueError(f"its {key!r} does not have the shape that its layer takes.")
-        workspace = executor.workspace_of(dict(progress.variables), self.device)
+            variables[key] = parameter.masked(variables[key])
+        workspace = executor.workspace_of(variables, self.device)
         with executor.lock:
             self._resume(**attributes)
             executor.use(workspace, self.device)

@@ -24,6 +24,7 @@ from deepity.runtime.executor import Recipe
 from deepity.runtime.inputs import Batch, Data, sample_count
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.rate import Call, RateController, RateState
+from deepity.runtime.sample_weights import add_weights
 from deepity.runtime.settled import Settled, settled_from
 
 STEP_CAP = 1000  # for a query that runs until it has settled
@@ -141,24 +142,40 @@ class PCN(Network[PCModel]):
     # Training
 
     def train_step(
-        self, X: Any, Y: Any = None, steps: int | None = None, *, inference_steps: int | None = None
+        self,
+        X: Any,
+        Y: Any = None,
+        steps: int | None = None,
+        *,
+        sample_weight: Any = None,
+        inference_steps: int | None = None,
     ) -> float:
         """Settle, update the weights, and return the settled energy averaged over the batch.
 
         Without `steps`: 10 or four per hidden layer, whichever is more; one with direct feedback.
+        `sample_weight` multiplies each sample's energy and gradients in those means.
         """
         if inference_steps is not None:
             steps = aliased_steps(steps, inference_steps)
-        return self._update(self._reader.data(X, Y, True).take(), steps, None)
+        data = self._reader.data(X, Y, True)
+        if sample_weight is not None:
+            add_weights(data, sample_weight)
+        return self._update(data.take(), steps, None)
 
     def gradients(
-        self, X: Any, Y: Any = None, steps: int | None = None, rule: str | None = None
+        self,
+        X: Any,
+        Y: Any = None,
+        steps: int | None = None,
+        rule: str | None = None,
+        *,
+        sample_weight: Any = None,
     ) -> dict[str, NDArray[Any]]:
         """What `train_step` would hand the optimiser, keyed like `state_dict`.
 
         `rule` is "pc" or "backprop", whichever the network itself is trained by.
         """
-        batch, model = self._reader.data(X, Y, True).take(), self._model
+        batch, model = add_weights(self._reader.data(X, Y, True), sample_weight).take(), self._model
         trained = model.under(rule)
         refuse(
             trained.options.chosen("use_ipc") + trained.options.chosen_direct,

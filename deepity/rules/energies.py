@@ -19,6 +19,8 @@ class Energy(ABC):
     settles = True
     # True lets `predict` trust the forward pass, where nothing else disturbs it.
     is_least_at_prediction = False
+    # In words, the only values that it can score, if there is a limit: see `misfit`.
+    scores = ""
 
     @abstractmethod
     def __call__(self, state: Tensor, drive: Tensor) -> Tensor:
@@ -27,6 +29,10 @@ class Energy(ABC):
     def prediction(self, drive: Tensor) -> Tensor:
         """The state that the drive expects. The error is the state less this."""
         return drive
+
+    def misfit(self, state: Tensor) -> Tensor:
+        """1 where a given value is not one that it `scores`, and 0 elsewhere."""
+        return ops.zeros_like(state)
 
 
 @dataclass(frozen=True)
@@ -63,16 +69,34 @@ class Sparse(Energy):
 
 @dataclass(frozen=True)
 class CrossEntropy(Energy):
-    """-z log softmax(mu), over the first axis of each sample."""
+    """-z log softmax(mu), along `axis` of the batch.
 
+    By default that is the one that the last weights produce: a convolution's channels, or the last.
+    """
+
+    axis: int | None = None
     settles = False
     is_least_at_prediction = True
+    scores = (
+        "class indices, or probabilities that sum to 1. For several labels at once, or none, use "
+        "energy='bernoulli'; to leave a sample out, use sample_weight"
+    )
+
+    def __post_init__(self) -> None:
+        if self.axis is not None and (type(self.axis) is not int or self.axis == 0):
+            raise ValueError(
+                f"axis must be a whole number other than 0, the batch's, not {self.axis!r}."
+            )
 
     def __call__(self, state: Tensor, drive: Tensor) -> Tensor:
-        return -state * ops.log_softmax(drive, axis=1)
+        return -state * ops.log_softmax(drive, self.axis or 1)
 
     def prediction(self, drive: Tensor) -> Tensor:
-        return ops.softmax(drive, axis=1)
+        return ops.softmax(drive, self.axis or 1)
+
+    def misfit(self, state: Tensor) -> Tensor:
+        # There is room for probabilities that were rounded to two digits, or to bfloat16.
+        return (state < 0) | (abs(ops.sum(state, self.axis or 1, keepdims=True) - 1) > 0.025)
 
 
 @dataclass(frozen=True)
@@ -81,12 +105,16 @@ class Bernoulli(Energy):
 
     settles = False
     is_least_at_prediction = True
+    scores = "values from 0 to 1. Map two labels to 0 and 1, and scale pixels"
 
     def __call__(self, state: Tensor, drive: Tensor) -> Tensor:
         return ops.softplus(drive) - state * drive
 
     def prediction(self, drive: Tensor) -> Tensor:
         return ops.sigmoid(drive)
+
+    def misfit(self, state: Tensor) -> Tensor:
+        return abs(state - 0.5) > 0.5 + 1e-6  # resizing an image can overshoot by a rounding
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from deepity.layers.base import Parameter
 from deepity.optimizers.methods import Optimizer, as_optimizer
 from deepity.optimizers.step import Scales, optimizer_step
 from deepity.rules.options import RATES, Options, copy_with, distribution
+from deepity.rules.targets import refuse_double_links
 from deepity.rules.terms import Term
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -64,7 +65,7 @@ class Model(ABC, Generic[OptionsT]):
 
     def with_options(self, options: OptionsT) -> Self:
         model = replace(self, options=options)
-        _ = model.terms  # which refuses options that do not suit
+        refuse_double_links(self.wiring, model.terms)  # finding which refuses unsuitable options
         return model
 
     def with_rate(self, name: str, rate: float | None) -> Self:
@@ -89,7 +90,7 @@ class Model(ABC, Generic[OptionsT]):
             chosen = distribution(dist)
             weights = {k: replace(p, init=chosen) if p.is_weight else p for k, p in weights.items()}
         drawn = (*weights.items(), *self.own_parameters().items())
-        return {name: np.broadcast_to(p.init(rng, p.shape), p.shape) for name, p in drawn}
+        return {name: p.masked(np.broadcast_to(p.init(rng, p.shape), p.shape)) for name, p in drawn}
 
     def own_parameters(self) -> dict[str, Parameter]:
         """The variables that the rule adds to the weights, and the weights that it redraws."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deepity.graphs.graph import Edge
+from deepity.graphs.meanings import class_axis
 from deepity.graphs.wiring import Wiring
 from deepity.rules.energies import CrossEntropy, Energy, as_energy
 
@@ -84,9 +85,14 @@ def _energy_of(wiring: Wiring, name: str, categorical: bool) -> Energy:
         raise ValueError(f"use_cross_entropy would replace the energy of {name!r}, {energy!r}.")
     if node.energy is not None and not wiring.incoming[name]:
         raise ValueError(f"Nothing predicts {name!r}, so its energy= scores nothing: use prior=.")
-    if isinstance(energy, CrossEntropy) and node.shape[0] == 1:
+    if not isinstance(energy, CrossEntropy):
+        return energy
+    if energy.axis and abs(energy.axis) > len(node.shape):
+        raise ValueError(f"{energy!r} names an axis that {name!r}, of shape {node.shape}, lacks.")
+    axis = class_axis(wiring, name)
+    if node.shape[axis - 1] == 1:
         raise ValueError(
             f"Cross-entropy needs two classes or more, and {name!r} has one unit. Give it two, "
             "or declare it in a Graph with energy='bernoulli'."
         )
-    return energy
+    return replace(energy, axis=axis) if type(energy) is CrossEntropy else energy

@@ -17,8 +17,9 @@ from deepity.rules.pc.model import PCModel, Query
 from deepity.rules.pc.programs import keeping_changes, sharpest_curvature
 from deepity.rules.pc.reach import attenuation
 from deepity.runtime.executor import Executor, Recipe
-from deepity.runtime.inputs import Batch, require_finite, sample_count
+from deepity.runtime.inputs import Batch, sample_count
 from deepity.runtime.ranks import TrainingStep
+from deepity.runtime.targets import require_usable
 
 DEFAULT_TOL = 1e-4
 HIGHEST_RATE, LOWEST_RATE = 0.1, 1e-15
@@ -180,7 +181,7 @@ class RateController:
 
     def _lowered(self, call: Call, rate: float) -> float:
         """After a refused batch: the automatic rate to try next, or the error that says why not."""
-        require_finite(call.batch, call.labels())
+        require_usable(self.executor, call.model, call.batch, call.labels())
         options = call.model.options
         sharpest, node = self._curvature(call, rate, located=True) if call.steps else (0.0, None)
         lower = _rate_for(sharpest, rate / 2)

@@ -94,7 +94,9 @@ class Reader:
             port = self.port("mask", name)
             held = mask_samples(port.what, self._ordered(port, values), len(clamp), port.shape)
             if name in categorical:
-                require_whole_distributions(name, held, port.shape)
+                require_whole_distributions(
+                    name, held, port.shape, class_axis(self.wiring, name) - 1
+                )
             batch[port.key] = held = np.asarray(held, clamp.dtype, like=clamp)
             batch[f"clamp/{name}"] = np.where(held, clamp, 0)
         return batch

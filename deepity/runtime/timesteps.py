@@ -16,6 +16,7 @@ from deepity.runtime.executor import Executor, Recipe, Variables
 from deepity.runtime.inputs import Batch, require_finite, sample_count
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.sequences import steps_of, window
+from deepity.runtime.targets import require_usable
 
 
 class Unroller:
@@ -114,7 +115,7 @@ class Unroller:
             results = self.attempt(model, batch, *args, **scoring)
             if math.isnan(results["energy"]):
                 self.trained_steps = before
-                self.refuse(batch)
+                self.refuse(model, batch)
             self.executor.is_trained = True
         return results
 
@@ -150,8 +151,8 @@ class Unroller:
             gradients = {key: x + gradients.get(key, 0) for key, x in slopes.items()}
         return results | {"energy": loss}, gradients
 
-    def refuse(self, batch: Batch) -> NoReturn:
-        require_finite(batch, self.labels)
+    def refuse(self, model: FeedbackModel, batch: Batch) -> NoReturn:
+        require_usable(self.executor, model, batch, self.labels)
         raise DivergenceError(
             "The states or their gradients overflowed, so the weights were left as they were. "
             "Lower the learning rate, bound the states with TanH, or use truncate=."

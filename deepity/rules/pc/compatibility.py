@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
+from deepity.compiler.autodiff.gradients import placeholder
+from deepity.compiler.ir.node import walk
+from deepity.compiler.trace.batch import zero_samples
 from deepity.errors import refuse
 from deepity.graphs.wiring import Wiring
+from deepity.rules.energies import Gaussian
 from deepity.rules.options import PCOptions
+from deepity.rules.pc.energy import NetworkEnergy
 
 
 def check_options(wiring: Wiring, options: PCOptions) -> None:
@@ -34,3 +40,26 @@ def check_clamps(wiring: Wiring, options: PCOptions, clamped: Collection[str]) -
     for name in wiring.states:
         if name not in clamped and not wiring.incoming[name]:
             refuse(options.chosen("rule"), f"cannot infer {name!r}, so needs it to be given.")
+
+
+def refuse_unbounded(energy: NetworkEnergy) -> None:
+    """A free state whose own energy is a straight line in it would run away, and never settle."""
+    settling, curved, straight = (
+        set(energy.free).difference(energy.followers),
+        set[str](),
+        set[str](),
+    )
+    for term in energy.terms:
+        if term.node in settling and type(term.energy) is Gaussian:
+            curved.add(term.node)
+        elif term.node in settling:
+            like = zero_samples(energy.wiring.nodes[term.node].shape)
+            state = placeholder(like)
+            slope, _ = energy.slopes(replace(term, weight=1.0), state, placeholder(like))
+            (curved if state.node in walk([slope.node]) else straight).add(term.node)
+    refuse(
+        sorted(map(repr, straight - curved)),
+        "cannot settle, since its energy falls for ever as its state grows. Give it a prior; or "
+        "if a free state should be its prediction, as under cross-entropy, subclass Energy with "
+        "settles = False and a prediction method.",
+    )

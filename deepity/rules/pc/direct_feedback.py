@@ -72,7 +72,8 @@ class DirectFeedback:
 
     def _output_errors(self, energy: NetworkEnergy, states: Tensors) -> Tensors:
         terms = (leading_terms(energy.terms)[name] for name in self.wiring.outputs)
-        return {t.node: -energy.slopes(t, *energy.compared(t, states))[1] for t in terms}
+        slopes = {t.node: energy.slopes(t, *energy.compared(t, states))[1] for t in terms}
+        return {name: -energy.weighted(x) for name, x in slopes.items()}
 
     def _agreements(self, states: Tensors, errors: Tensors, psi: Tensors) -> list[Tensor]:
         """a . (e Psi^T), whose gradients are both of this rule's signals."""

@@ -9,7 +9,7 @@ from typing import Self
 
 from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import per_batch, per_sample, total, zero_samples
+from deepity.compiler.trace.batch import per_batch, per_sample, spread, total, zero_samples
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Schedule
@@ -27,6 +27,8 @@ class NetworkEnergy:
     clamped: Sequence[str]
     # For the clamped nodes that are held only in part, 1 where they are.
     masks: Mapping[str, Tensor] = field(default_factory=dict)
+    # How much each sample counts for the weights. Its states settle alike whatever that is.
+    sample_weight: Tensor | float = 1.0
     # What each of these weights is multiplied by, wherever it is used.
     multipliers: Mapping[str, float] = field(default_factory=dict)
     # What carries errors back in place of each of these weights.
@@ -111,6 +113,11 @@ class NetworkEnergy:
         )
         return self.cost(states, terms) - 0.5 * total(logs)
 
+    def weighted(self, x: Tensor) -> Tensor:
+        """Each sample's part of `x`, times that sample's weight."""
+        weight = self.sample_weight
+        return x * (spread(weight, x) if isinstance(weight, Tensor) else weight)
+
     # Gradients
 
     def slopes(self, term: Term, state: Tensor, drive: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +131,7 @@ class NetworkEnergy:
 
     def weight_gradients(self, states: Tensors) -> Tensors:
         """dF/dW with the states held, averaged over the batch."""
-        sums = gradient(lambda weights: [self.with_weights(weights).cost(states)], self.weights)
+        sums = gradient(lambda w: [self.weighted(self.with_weights(w).cost(states))], self.weights)
         return {key: per_batch(x) for key, x in sums.items()}
 
     # Moving

@@ -21,7 +21,7 @@ from deepity.rules.pc.compatibility import check_clamps
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.model import Outcome, PCModel, Query
 from deepity.rules.pc.modifiers import Incremental
-from deepity.rules.pc.precisions import half_squares
+from deepity.rules.pc.precisions import precision_slopes
 from deepity.rules.pc.start import starting_states
 from deepity.rules.terms import edges_of, leading_terms
 from deepity.rules.update import Update
@@ -38,7 +38,7 @@ def _by_settling(model: PCModel, query: Query) -> Update[Outcome | None]:
     options = model.options
     energy, valid = _without_label_leaks(model, query)
     clamp = model.given("clamp", query.clamped)
-    valid = model.is_finite(query) & valid
+    valid = model.is_usable(query) & valid
     if options.nudge != 1:
         clamp |= _nudged(energy, clamp, float(options.nudge))
     start = starting_states(energy, options.init, clamp, {})
@@ -76,7 +76,7 @@ def _by_settling(model: PCModel, query: Query) -> Update[Outcome | None]:
 def settled_update(model: PCModel, query: Query, outcome: Outcome) -> Update[Outcome | None]:
     """Learn from states that have settled, however they were asked to."""
     gradients = outcome.settling.energy.weight_gradients(outcome.settling.states)
-    return _concluded(model, query, outcome, gradients, model.is_finite(query))
+    return _concluded(model, query, outcome, gradients, model.is_usable(query))
 
 
 def _by_backprop(model: PCModel, query: Query) -> Update[Outcome | None]:
@@ -84,14 +84,14 @@ def _by_backprop(model: PCModel, query: Query) -> Update[Outcome | None]:
     energy, clamp = model.energy(query), model.given("clamp", query.clamped)
 
     def loss(weights: Tensors) -> Tensor:
-        weighted = energy.with_weights(weights)
-        return weighted.cost(starting_states(weighted, "forward", clamp, {}))
+        trial = energy.with_weights(weights)
+        return energy.weighted(trial.cost(starting_states(trial, "forward", clamp, {})))
 
     sums = gradient(lambda weights: [loss(weights)], energy.weights)
     gradients = {key: per_batch(x) for key, x in sums.items()}
     mean = batch_mean(loss(energy.weights))
     changed = model.optimized(gradients, {})
-    valid = model.is_finite(query) & _usable(model, mean, gradients, changed)
+    valid = model.is_usable(query) & _usable(model, mean, gradients, changed)
     return Update(gradients, changed, mean, valid, None)
 
 
@@ -105,13 +105,13 @@ def _concluded(
 ) -> Update[Outcome | None]:
     """`changed` is given where the rule has already taken the optimiser's steps."""
     energy, states = outcome.settling.energy, outcome.settling.states
-    statistics = half_squares(energy, states)
+    statistics = precision_slopes(energy, states)
     if changed is None:
         statistics |= _scales(energy, states) if query.keeps_changes else {}
         changed = model.completed(gradients, statistics)
     else:
         changed = changed | model.learned_precisions(statistics)
-    mean = batch_mean(energy.total(states))
+    mean = batch_mean(energy.weighted(energy.total(states)))
     valid = outcome.is_valid & valid & _usable(model, mean, gradients, changed)
     return Update(gradients, changed, mean, valid, outcome, statistics)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -13,14 +13,14 @@ import numpy as np
 from deepity.compiler.autodiff.gradients import has_poles
 from deepity.compiler.ir.node import tracing
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import are_finite, batch_mean, batch_sum, samples, variable
+from deepity.compiler.trace.batch import are_finite, batch_mean, batch_sum, samples, total, variable
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.errors import refuse, whole_number
 from deepity.graphs.graph import Edge
 from deepity.layers.base import Parameter
 from deepity.rules.model import Model
 from deepity.rules.options import PCOptions, distribution
-from deepity.rules.pc.compatibility import check_options
+from deepity.rules.pc.compatibility import check_options, refuse_unbounded
 from deepity.rules.pc.depth import mu_pc_multipliers, with_skips
 from deepity.rules.pc.direct_feedback import DirectFeedback
 from deepity.rules.pc.energy import NetworkEnergy
@@ -36,6 +36,7 @@ from deepity.rules.pc.reach import (
 )
 from deepity.rules.pc.settling import Settling, settle
 from deepity.rules.pc.start import starting_states, swept_states
+from deepity.rules.targets import misfits
 from deepity.rules.terms import Term, terms_of
 
 # Stable descent lowers the energy. It may double, and a little more, for kinks and rounding.
@@ -55,6 +56,7 @@ class Query(NamedTuple):
     noisy: bool = True
     stop_early: bool = False
     record: bool = False
+    weighted: bool = False  # each sample counts by its "weight"
     keeps_changes: bool = False  # to full precision, and Adam is told each error's scale
 
     @staticmethod
@@ -76,7 +78,8 @@ class Query(NamedTuple):
     @staticmethod
     @lru_cache
     def for_training(arguments: tuple[str, ...]) -> Query:
-        return Query(tuple(x.removeprefix("clamp/") for x in arguments if x.startswith("clamp/")))
+        clamped = tuple(x.removeprefix("clamp/") for x in arguments if x.startswith("clamp/"))
+        return Query(clamped, weighted="weight" in arguments)
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,7 @@ class PCModel(Model[PCOptions]):
         weights = {key: p for key, p in self.wiring.parameters.items() if p.is_weight}
         dist = self.options.dist or ("normal(0,1)" if self.multipliers else None)
         if dist:
-            weights = {key: Parameter(p.shape, distribution(dist)) for key, p in weights.items()}
+            weights = {key: replace(p, init=distribution(dist)) for key, p in weights.items()}
         own = {name: weights[key] for key, name in self.carrier_names.items()}
         own |= {
             name: Parameter(self.wiring.nodes[term.node].shape, lambda _, shape: np.zeros(shape))
@@ -245,10 +248,13 @@ class PCModel(Model[PCOptions]):
     def given(self, role: str, names: Sequence[str]) -> Tensors:
         return {name: samples(f"{role}/{name}", self.wiring.nodes[name].shape) for name in names}
 
-    def is_finite(self, query: Query) -> Tensor:
-        """1 if all that the call gives is."""
-        given = self.given("clamp", query.clamped), self.given("start", query.started)
-        return are_finite(x for values in given for x in values.values())
+    def is_usable(self, query: Query) -> Tensor:
+        """1 if all that the call gives is finite, and can be scored."""
+        clamp, masks = self.given("clamp", query.clamped), self.given("mask", query.masked)
+        terms = (term for term in self.terms if term.node in clamp)
+        bad = total(misfits([x], clamp[x.node], masks.get(x.node, 1.0)) for x in terms)
+        finite = are_finite([*clamp.values(), *self.given("start", query.started).values()])
+        return ops.where(batch_sum(bad), 0, finite)
 
     def energy(self, query: Query) -> NetworkEnergy:
         wiring, weights = self.wiring, self.wiring.weights()
@@ -258,6 +264,7 @@ class PCModel(Model[PCOptions]):
             weights,
             query.clamped,
             masks=self.given("mask", query.masked),
+            sample_weight=samples("weight", ()) if query.weighted else 1.0,
             multipliers=self.multipliers,
             carriers={k: variable(name, weights[k].dims) for k, name in self.carrier_names.items()},
             log_precisions={
@@ -281,6 +288,7 @@ class PCModel(Model[PCOptions]):
     ) -> Outcome:
         """Settle under the modifiers that the options pick, and then any `more`."""
         options = self.options
+        refuse_unbounded(energy)
         lags = {edge: edge.delay for edge in self.wiring.edges.values() if edge.delay}
         modifiers: list[Modifier] = [Delays(lags)] if lags else []
         if options.use_momentum:

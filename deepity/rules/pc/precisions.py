@@ -23,15 +23,17 @@ def precision_names(terms: Sequence[Term]) -> dict[Term, str]:
     }
 
 
-def half_squares(energy: NetworkEnergy, states: Tensors) -> Tensors:
-    """Each unit's mean energy, before its precision, under the name of that precision."""
-    names = precision_names(energy.terms)
-    return {
-        names[t]: batch_mean(t.energy(*energy.compared(t, states))) for t in energy.log_precisions
-    }
+def precision_slopes(energy: NetworkEnergy, states: Tensors) -> Tensors:
+    """The energy's gradient in each log-precision, under the name of its variable."""
+    names, slopes = precision_names(energy.terms), {}
+    for term, log in energy.log_precisions.items():
+        half_square = batch_mean(energy.weighted(term.energy(*energy.compared(term, states))))
+        count = batch_mean(w) if isinstance(w := energy.sample_weight, Tensor) else 1.0
+        slopes[names[term]] = ops.exp(log) * half_square - 0.5 * count
+    return slopes
 
 
-def learned_precision(log: Tensor, half_square: Tensor, rate: float) -> Tensor:
+def learned_precision(log: Tensor, slope: Tensor, rate: float) -> Tensor:
     """A log-precision after one step down the energy."""
-    stepped = log - rate * (ops.exp(log) * Tensor(half_square.node, log.dims) - 0.5)
+    stepped = log - rate * Tensor(slope.node, log.dims)
     return ops.clip(stepped, -LOG_PRECISION_LIMIT, LOG_PRECISION_LIMIT)

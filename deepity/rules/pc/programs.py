@@ -64,7 +64,7 @@ def everything_settled(model: PCModel, query: Query, learn: bool) -> Program:
 
 
 def _checked(model: PCModel, query: Query, outcome: Outcome, results: Tensors) -> Program:
-    return program_of(results | {"invalid": outcome.invalid_samples + (1 - model.is_finite(query))})
+    return program_of(results | {"invalid": outcome.invalid_samples + (1 - model.is_usable(query))})
 
 
 def keeping_changes(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from deepity.graphs.signals import Signals
 from deepity.rules.delays import Slot, aged
 from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, Arguments, frames_key
 from deepity.rules.recurrent.checks import has_link
+from deepity.rules.targets import misfits
 
 if TYPE_CHECKING:
     from deepity.rules.recurrent.model import FeedbackModel
@@ -92,6 +94,7 @@ class Step:
             for term, x in zip(terms, scored, strict=True)
         )
         is_scored = arguments.loop.step >= argument(f"first/{name}")
+        energy = energy + ops.where(is_scored * misfits(terms, target, mask), math.nan, 0)
         return is_scored * argument(f"scale/{name}") * arguments.factor(f"used/{name}") * energy
 
     def _input(self, number: int, name: str) -> Tensor:

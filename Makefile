@@ -39,7 +39,8 @@ test-arm test-nehalem: test-%: $(VENV)/test
 	PYTHON=$(BIN)/python .ci/emulate $* tests/backends/test_parity.py $(ARGS)
 
 docs: $(VENV)/docs
-	$(PY) -m mkdocs build --strict
+	$(PY) .ci/site/pages.py build/pages
+	$(PY) -m sphinx -q --fail-on-warning --fresh-env --conf-dir .ci/site build/pages build/site
 
 bench: $(VENV)/test
 	$(PY) -m benchmarks $(ARGS)

@@ -1,6 +1,6 @@
 import shutil
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
@@ -10,10 +10,6 @@ from tests.support.emulated_gpu import EmulatedDevice, EmulatedGPU
 
 LACKING_ON_SOME_SYSTEMS = {"jax", "mpi4py", "resource", "torch"}
 
-with suppress(ModuleNotFoundError):
-    import torch
-
-    torch.set_num_threads(1)
 DEBUGGING.verifies = True
 
 
@@ -40,6 +36,8 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
+    if torch := sys.modules.get("torch"):  # importing it here would slow every small run
+        torch.set_num_threads(1)
     with skipping_what_the_system_lacks():
         return (yield)
 

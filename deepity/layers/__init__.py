@@ -13,6 +13,7 @@ from deepity.layers.activations import (
     TanH,
 )
 from deepity.layers.base import Layer, Parameter
+from deepity.layers.bias import Bias
 from deepity.layers.blocks import Residual, Sequential
 from deepity.layers.cells import GRU, LSTM, ConvLSTM, RectifiedErrors
 from deepity.layers.convolutions import Convolution, Convolution1D, ConvolutionTranspose
@@ -35,6 +36,7 @@ __all__ = [
     "LSTM",
     "Attention",
     "AvgPool",
+    "Bias",
     "ConvLSTM",
     "Convolution",
     "Convolution1D",

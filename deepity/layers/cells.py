@@ -13,6 +13,7 @@ from deepity.compiler.trace.images import channels_of, conv2d
 from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of, whole_number
 from deepity.layers.base import Layer, Parameter
+from deepity.layers.bias import Bias
 
 
 class Cell(Layer):
@@ -127,7 +128,7 @@ class ConvLSTM(Cell):
             f"weight_{side}": Parameter.weight((4 * self.channels, n, *taps), fan_in, fan_out)
             for side, n in reads.items()
         }
-        return weights | {"bias": Parameter.bias((4 * self.channels,), fan_in)}
+        return weights | Bias().parameters((4 * self.channels,))
 
     def step(self, x: Tensor, before: Sequence[Tensor], **parameters: Tensor) -> list[Tensor]:
         (h, c), pad = before, self.kernel // 2

@@ -1,6 +1,17 @@
 """Published architectures."""
 
 from deepity.models.convolutional import lenet5, lenet5_feedback, spoerer, vgg5, vgg7
+from deepity.models.recurrent import cornet_rt, prednet
 from deepity.models.transformers import transformer, vit
 
-__all__ = ["lenet5", "lenet5_feedback", "spoerer", "transformer", "vgg5", "vgg7", "vit"]
+__all__ = [
+    "cornet_rt",
+    "lenet5",
+    "lenet5_feedback",
+    "prednet",
+    "spoerer",
+    "transformer",
+    "vgg5",
+    "vgg7",
+    "vit",
+]

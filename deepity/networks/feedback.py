@@ -26,7 +26,7 @@ from deepity.rules.recurrent.model import FeedbackModel
 from deepity.runtime.conditions import CallReader, Conditions, TrainingConditions
 from deepity.runtime.inputs import Batch, Data, sample_count
 from deepity.runtime.ranks import TrainingStep
-from deepity.runtime.sequences import marked_inputs, marked_like, unmarked
+from deepity.runtime.sequences import fed_inputs, marked_inputs, marked_like, unmarked
 from deepity.runtime.timesteps import Unroller
 from deepity.training.fit import History, fit
 
@@ -298,8 +298,8 @@ class FeedbackNet(Network[FeedbackModel]):
     ) -> History:
         """`Network.fit`, with the options of `train_step`.
 
-        Validation inputs are sequences if the training ones are. They are scored at the last step,
-        and no mask, weight, state or intervention applies to them.
+        Validation inputs are sequences if the training ones are. They are scored at the steps that
+        the loss is, and no mask, weight, state or intervention applies to them.
         """
         inputs = marked_inputs(X, sequence)
         conditions = {x: options.pop(x) for x in TrainingConditions.__annotations__ if x in options}
@@ -311,6 +311,9 @@ class FeedbackNet(Network[FeedbackModel]):
             )
 
         trainee = self._trainee(read, loss_at=loss_at, truncate=truncate)
+        trainee = trainee._replace(sequences=fed_inputs(inputs, self.wiring.inputs))
+        if loss_at == "all":
+            trainee = trainee._replace(outputs=lambda *x: self._unroller.arrived(self._model, *x))
         return fit(trainee, unmarked(inputs), Y, epochs, steps, *args, **options)
 
     def _attempt(

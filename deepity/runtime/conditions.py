@@ -20,11 +20,12 @@ from deepity.graphs.interventions import KINDS, Change, Intervention
 from deepity.graphs.lesions import sites_meant, units_meant
 from deepity.graphs.wiring import Wiring
 from deepity.rules.energies import CrossEntropy
-from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, frames_key
+from deepity.rules.recurrent.arguments import frames_key
 from deepity.rules.recurrent.model import FeedbackModel
 from deepity.runtime.inputs import Data
 from deepity.runtime.masks import require_whole_distributions, target_mask
 from deepity.runtime.reader import Reader
+from deepity.runtime.sample_weights import add_weights
 from deepity.runtime.samples import Form, Frames, Port, real_array
 from deepity.runtime.sequences import marked_target
 from deepity.runtime.timesteps import Unroller
@@ -87,16 +88,7 @@ class CallReader:
             if port.node in masks:
                 y = self._masked(data, port, y, masks[port.node], steps if loss_at == "all" else 1)
             data.add(port, y)
-        if sample_weight is not None:
-            weights = real_array("sample_weight", sample_weight)
-            is_usable = np.all((weights >= 0) & (weights < np.inf))
-            if weights.shape not in ((data.count,), (data.count, 1)) or not is_usable:
-                raise ValueError(
-                    f"sample_weight must be {data.count} finite numbers, one for each row and none "
-                    f"negative. Its shape is {weights.shape}."
-                )
-            attach(data, SAMPLE_WEIGHT, "sample_weight", weights.reshape(-1, 1))
-        return data
+        return add_weights(data, sample_weight)
 
     def add_state(self, data: Data, state: Any, what: str = "state") -> Data:
         memory = self.model.memory

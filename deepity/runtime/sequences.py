@@ -36,6 +36,13 @@ def unmarked(X: Any) -> Any:
     return X.values if isinstance(X, Frames) else X
 
 
+def fed_inputs(inputs: Any, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of these names that the marked `inputs` feed a frame a step."""
+    if isinstance(inputs, Mapping):
+        return tuple(name for name in names if isinstance(inputs.get(name), Frames))
+    return names if isinstance(inputs, Frames) else ()
+
+
 def marked_like(inputs: Any, X: Any) -> Any:
     """X, with `Frames` wherever the marked `inputs` have them."""
     if isinstance(inputs, Mapping) and isinstance(X, Mapping):

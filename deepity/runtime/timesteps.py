@@ -73,6 +73,12 @@ class Unroller:
             model, (programs.records, tuple(batch), watched, ends), batch, steps, labels
         )
 
+    def arrived(self, model: FeedbackModel, batch: Batch, steps: int | None) -> dict[str, Array]:
+        """Each "state/<output>" at every step from the input's arrival there."""
+        steps, arrivals = self.enough_steps(model, batch, steps), model.steps_to_reach
+        results = self.records(model, batch, steps, tuple(arrivals), False)
+        return {f"state/{x}": results[f"record/{x}"][n - 1 :] for x, n in arrivals.items()}
+
     def with_noise(
         self, model: FeedbackModel, batch: Batch, step: TrainingStep | None = None
     ) -> Batch:

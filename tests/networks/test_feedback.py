@@ -166,7 +166,8 @@ def test_fit_takes_the_same_steps_as_train_step(net, truncate):
     assert_identical(net.state_dict(), by_steps.state_dict())
     assert_identical(by_batches.state_dict(), by_steps.state_dict())
     assert history["energy"] == pytest.approx([np.mean(losses)])
-    assert history["val_mse"] == pytest.approx([np.mean((net.predict(sequence=XS) - ys[-1]) ** 2)])
+    errors = (net.run(sequence=XS) - ys)[2 * (net.schedule == "tree") :]
+    assert history["val_mse"] == pytest.approx([np.mean(errors**2)])
 
 
 def test_fit_with_one_input_held_and_one_fed(device):

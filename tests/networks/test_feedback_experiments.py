@@ -194,7 +194,7 @@ def test_fit_shuffles_conditions_with_their_rows():
         ({"mask": np.ones(6)}, ValueError, 'needs loss_at="all"'),
         ({"mask": [1, 0, 1, 1], "steps": 4, "loss_at": "all"}, ValueError, "could run over more"),
         ({"mask": [2, 0]}, ValueError, "must be True or 1"),
-        ({"sample_weight": [1, 1, -1, 1]}, ValueError, "none negative"),
+        ({"sample_weight": [1, 1, -1, 1]}, ValueError, "at least 0"),
         ({"closed_loop": True}, ValueError, "They must be the same"),
         ({"masks": 1}, TypeError, "takes no masks="),
     ],

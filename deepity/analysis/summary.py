@@ -37,7 +37,7 @@ def summary(kind: str, model: Model[Any], steps: int | None) -> str:
         ]
         for name, edge in wiring.edges.items()
     ]
-    count = sum(math.prod(p.shape) for p in wiring.parameters.values())
+    count = sum(math.prod(p.shape) for p in wiring.parameters.values() if not p.is_buffer)
     return "\n\n".join(
         [
             f"{kind}, {schedule.name} schedule, {count:,} parameters",

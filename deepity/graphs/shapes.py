@@ -28,7 +28,8 @@ def probe(key: str, layer: Layer, shape: Shape) -> tuple[Shape, dict[str, Parame
         if again.stored is not y.stored:
             raise ValueError(
                 "It computes something else each time. A layer is traced, not run on each batch, "
-                "so it cannot draw random numbers or keep a count."
+                "so it cannot draw random numbers from NumPy or keep a count. Use ops.normal or "
+                "ops.uniform."
             )
     except ValueError as error:
         raise ValueError(f"Layer {key}, {layer!r}: {error}") from error

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import zero_samples
+from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.dynamics import memories_of
 from deepity.graphs.graph import Edge
@@ -35,8 +36,11 @@ class Signals:
         weights: Mapping[str, Tensor],
         before: Callable[[str], Tensor] | None = None,
         changed: Callable[[str, Tensor], Tensor] = lambda name, x: x,
+        context: Context | None = None,
     ) -> None:
-        self.wiring, self.read, self.weights, self.changed = wiring, read, weights, changed
+        self.context = context or Context()
+        self.wiring, self.read, self.changed = wiring, read, changed
+        self.weights = {**weights, **wiring.buffer_values()} if wiring.buffers else weights
         self.before = before or (lambda name: zero_samples(wiring.shapes[name]))
         self._carried: Tensors = {}  # by edges
         self._nodes: Tensors = {}  # junctions, and cells' memories
@@ -79,7 +83,8 @@ class Signals:
             x = self._nodes[source]
         for key, layer in edge.layers:
             is_cell = isinstance(layer, Cell)
-            x = self._stepped(key, edge.target, x) if is_cell else self._through(key, layer, x)
+            with self.context.at(key):
+                x = self._stepped(key, edge.target, x) if is_cell else self._through(key, layer, x)
         return self.finished(edge.name, x)
 
     def _through(self, key: str, layer: Layer, x: Tensor) -> Tensor:
@@ -102,5 +107,6 @@ class Signals:
         parts = {edge.name: self._carried[edge.name] for edge in wiring.edges_into(name, error)}
         for gate in wiring.gates.intersection(parts, wiring.kept):
             parts[gate] = ops.where(wiring.kept[gate], parts[gate], 1)
-        total = merged(name, node.merge, parts) if parts else zero_samples(node.shape)
-        return node.activation.forward(total) if node.activation else total
+        with self.context.at(f"{name}/{error}"):
+            total = merged(name, node.merge, parts) if parts else zero_samples(node.shape)
+            return node.activation.forward(total) if node.activation else total

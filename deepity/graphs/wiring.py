@@ -11,6 +11,7 @@ from deepity.compiler.autodiff.gradients import placeholder
 from deepity.compiler.ir.node import Node, tracing
 from deepity.compiler.passes.row_orders import wanted_orders
 from deepity.compiler.trace.batch import variable, zero_samples
+from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of
 from deepity.graphs.dynamics import cells_in, memories_of, own_parameters
@@ -70,7 +71,10 @@ class Wiring:
         self._check_junctions()
         self._check_nothing_is_ignored()
         self._find_parameters()
-        self.row_orders = wanted_orders(self._checked_drives())
+        self.buffers = {key: p.shape for key, p in self.parameters.items() if p.is_buffer}
+        training = Context(is_training=True)
+        self.row_orders = wanted_orders(self._checked_drives(training))
+        self.draws_noise = bool(training.draws)  # whether a layer does, in training
         self._changeable = changeable([*self.nodes.values(), *self.edges.values()])
         self._fingerprint = fingerprint(self._changeable) if self._changeable else ""
 
@@ -92,19 +96,27 @@ class Wiring:
         return self.incoming[f"merger{index}"][-1].name
 
     def weights(self) -> dict[str, Tensor]:
-        """Every parameter, as a variable of the program being traced."""
-        return {key: variable(key, tuple(p.shape)) for key, p in self.parameters.items()}
+        """Every parameter but the buffers, as a variable of the program being traced."""
+        return {
+            k: variable(k, tuple(p.shape)) for k, p in self.parameters.items() if not p.is_buffer
+        }
 
-    def keys_of(self, edge: Edge) -> list[str]:
+    def buffer_values(self) -> dict[str, Tensor]:
+        return {key: variable(key, shape) for key, shape in self.buffers.items()}
+
+    def keys_of(self, edge: Edge, with_buffers: bool = False) -> list[str]:
         """The keys of an edge's parameters."""
-        return [x for key, _ in edge.layers for x in self.layer_keys[key].values()]
+        keys = (x for key, _ in edge.layers for x in self.layer_keys[key].values())
+        return [x for x in keys if with_buffers or x not in self.buffers]
 
     def still_keys(self, frozen: Collection[str]) -> set[str]:
         """The parameters that do not learn: a frozen edge's, those that only cut edges use, and
         a node's own once every edge into it is frozen."""
         edges = self.edges.values()
-        live = {key for x in edges if x.name not in self.cut for key in self.keys_of(x)}
-        still = {k for x in edges for k in self.keys_of(x) if x.name in frozen or k not in live}
+        live = {key for x in edges if x.name not in self.cut for key in self.keys_of(x, True)}
+        still = {
+            k for x in edges for k in self.keys_of(x, True) if x.name in frozen or k not in live
+        }
         for name, node in self.nodes.items():
             if all(edge.name in frozen for edge in self.incoming[name] or edges):
                 still.update(own_parameters(node, self.cells.get(name)))
@@ -147,10 +159,15 @@ class Wiring:
         return [edge for edge in self.edges_behind(name, error) if self.nodes[edge.source].state]
 
     def drive(
-        self, name: str, read: Read, weights: Mapping[str, Tensor], error: str | None = None
+        self,
+        name: str,
+        read: Read,
+        weights: Mapping[str, Tensor],
+        error: str | None = None,
+        context: Context | None = None,
     ) -> Tensor:
         """A node's merged incoming edges, and then its activation."""
-        signals = Signals(self, read, weights)
+        signals = Signals(self, read, weights, context=context)
         return signals.intact(name, signals.drive(name, error))
 
     def _forward_order(self) -> list[str]:
@@ -241,13 +258,15 @@ class Wiring:
             )
         return key
 
-    def _checked_drives(self) -> list[Node]:
+    def _checked_drives(self, context: Context) -> list[Node]:
         drives = []
         with tracing():
             states = {
                 name: placeholder(zero_samples(self.nodes[name].shape)) for name in self.states
             }
-            signals = Signals(self, lambda edge: states[edge.source], self.weights())
+            signals = Signals(
+                self, lambda edge: states[edge.source], self.weights(), context=context
+            )
             for name, node in self.nodes.items():
                 if node.activation and node.activation.parameters(node.shape):
                     raise ValueError(f"The activation of {name!r} has weights: put it on an edge.")

@@ -17,8 +17,9 @@ from deepity.layers.bias import Bias
 from deepity.layers.blocks import Residual, Sequential
 from deepity.layers.cells import GRU, LSTM, ConvLSTM, RectifiedErrors
 from deepity.layers.convolutions import Convolution, Convolution1D, ConvolutionTranspose
+from deepity.layers.dropout import Dropout
 from deepity.layers.linear import Linear
-from deepity.layers.norms import GroupNorm, LayerNorm, RMSNorm
+from deepity.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from deepity.layers.pools import (
     AvgPool,
     GlobalAvgPool,
@@ -36,11 +37,13 @@ __all__ = [
     "LSTM",
     "Attention",
     "AvgPool",
+    "BatchNorm",
     "Bias",
     "ConvLSTM",
     "Convolution",
     "Convolution1D",
     "ConvolutionTranspose",
+    "Dropout",
     "Embedding",
     "Flatten",
     "Function",

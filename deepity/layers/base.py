@@ -22,7 +22,7 @@ class Parameter:
     """An array that a layer learns, and how it starts: `init(rng, shape)`.
 
     Only weights decay, and only they follow `configure(dist=...)`. Where `mask` is False the
-    array is zero, however it was drawn or loaded.
+    array is zero, however it was drawn or loaded. A buffer is kept with the rest, but not learned.
     """
 
     shape: Shape
@@ -30,6 +30,7 @@ class Parameter:
     is_weight: bool = True
     fan_in: int = 1
     mask: NDArray[np.bool_] | None = field(default=None, compare=False)
+    is_buffer: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple) or self.shape:

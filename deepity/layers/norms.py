@@ -1,13 +1,15 @@
-"""Layers that normalise each sample by its own statistics."""
+"""Layers that normalise."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from deepity.compiler.trace import ops
-from deepity.compiler.trace.tensor import Shape, Tensor
+from deepity.compiler.trace import context, ops
+from deepity.compiler.trace.batch import argument
+from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
 from deepity.errors import real_number, whole_number
 from deepity.layers.base import Layer, Parameter
 
@@ -64,17 +66,69 @@ class GroupNorm(Layer):
         return _gain_and_bias(shape[0])
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        by_channel = (-1, *(1,) * (len(x.dims) - 1))
         group_of = np.arange(x.dims[0]) // (x.dims[0] // self.groups)
 
         def group_mean(values: Tensor) -> Tensor:
-            channels = ops.mean(values, tuple(range(2, x.ndim)))
-            groups = ops.mean(channels.reshape(None, self.groups, -1), -1)
-            return groups[:, group_of.reshape(by_channel)]
+            groups = ops.mean(_channel_means(values).reshape(None, self.groups, -1), -1)
+            return groups[:, group_of]
 
-        centred = x - group_mean(x)
-        scale = weight.reshape(by_channel) / ops.sqrt(group_mean(centred**2) + self.eps)
-        return centred * scale + bias.reshape(by_channel)
+        centred = x - _by_channel(group_mean(x), x)
+        scale = weight / ops.sqrt(group_mean(centred**2) + self.eps)
+        return centred * _by_channel(scale, x) + _by_channel(bias, x)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Layer):
+    """As `LayerNorm`, for each channel of (channels, ...), over the batch and the other axes.
+
+    That is in training, where running averages move `momentum` of the way to the batch's mean and
+    unbiased variance. Every other call uses those averages.
+    """
+
+    eps: float = 1e-5
+    momentum: float = 0.1
+
+    def __post_init__(self) -> None:
+        real_number("BatchNorm's eps", self.eps)
+        if real_number("BatchNorm's momentum", self.momentum) > 1:
+            raise ValueError(f"BatchNorm's momentum must be at most 1, not {self.momentum}.")
+
+    def parameters(self, shape: Shape) -> dict[str, Parameter]:
+        buffers = {
+            "running_mean": Parameter.constant(shape[:1], 0.0),
+            "running_var": Parameter.constant(shape[:1], 1.0),
+            "num_batches_tracked": Parameter.constant((), 0.0),
+        }
+        return _gain_and_bias(shape[0]) | {
+            k: replace(x, is_buffer=True) for k, x in buffers.items()
+        }
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor, **buffers: Tensor) -> Tensor:
+        mean, variance = buffers["running_mean"], buffers["running_var"]
+        if context.is_training():
+            mean = context.batch_mean(_channel_means(x))
+            variance = context.batch_mean(_channel_means((x - _by_channel(mean, x)) ** 2))
+            self._track(mean, variance, argument("batch") * math.prod(x.dims[1:]), buffers)
+        scale = weight / ops.sqrt(variance + self.eps)
+        return (x - _by_channel(mean, x)) * _by_channel(scale, x) + _by_channel(bias, x)
+
+    def _track(self, mean: Tensor, variance: Tensor, count: Tensor, buffers: Tensors) -> None:
+        def spread(old: Tensor) -> Tensor:  # of which one value says nothing
+            return ops.where(count > 1, variance * (count / (count - 1)), old)
+
+        share = self.momentum
+        context.update(buffers["running_mean"], lambda old: old + share * (mean - old))
+        context.update(buffers["running_var"], lambda old: old + share * (spread(old) - old))
+        context.update(buffers["num_batches_tracked"], lambda old: old + 1)
+
+
+def _channel_means(x: Tensor) -> Tensor:
+    return ops.mean(x, tuple(range(2, x.ndim)))
+
+
+def _by_channel(values: Tensor, like: Tensor) -> Tensor:
+    """A value for each channel, shaped to broadcast against `like`."""
+    return values[(..., *[None] * (len(like.dims) - 1))]
 
 
 def _unit_rms(x: Tensor, eps: float) -> Tensor:

@@ -1,6 +1,6 @@
 """Published architectures."""
 
-from deepity.models.convolutional import lenet5, lenet5_feedback, spoerer, vgg5, vgg7
+from deepity.models.convolutional import lenet5, lenet5_feedback, resnet, spoerer, vgg5, vgg7
 from deepity.models.recurrent import cornet_rt, prednet
 from deepity.models.transformers import transformer, vit
 
@@ -9,6 +9,7 @@ __all__ = [
     "lenet5",
     "lenet5_feedback",
     "prednet",
+    "resnet",
     "spoerer",
     "transformer",
     "vgg5",

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import product
+
 from deepity.compiler.trace.images import Sizes, pair
-from deepity.errors import one_of
+from deepity.errors import one_of, whole_number
 from deepity.graphs.sequences import stream_shapes
 from deepity.graphs.splitters import Item, Merger, Splitter
 from deepity.layers import (
+    BatchNorm,
     Convolution,
     ConvolutionTranspose,
     Flatten,
     GeLU,
+    GlobalAvgPool,
     GlobalMaxPool,
     HardTanH,
     Layer,
@@ -18,6 +23,8 @@ from deepity.layers import (
     LocalResponseNorm,
     MaxPool,
     ReLU,
+    Residual,
+    Sequential,
     TanH,
 )
 
@@ -44,6 +51,26 @@ def vgg5(classes: int = 10, size: Sizes = 32) -> list[Item]:
 def vgg7(classes: int = 200, size: Sizes = 56) -> list[Item]:
     """PCX's VGG-7 for images of this size."""
     return _vgg(["128p", "128", "256p", "256v", "512p", "512v"], classes, size, HardTanH())
+
+
+def resnet(classes: int = 10, widths: Sequence[int] = (16, 32, 64), blocks: int = 3) -> list[Item]:
+    """The CIFAR ResNet of He et al. (arXiv:1512.03385), with a state after every block.
+
+    Each width has `blocks` blocks of two convolutions, so the default is ResNet-20. From one width
+    to the next the image is halved, and the shortcut is a 1x1 convolution.
+    """
+
+    def normalised(width: int, side: int, stride: int = 1) -> tuple[Layer, Layer]:
+        pad = side // 2
+        return Convolution(width, side, side, stride, stride, pad, pad, bias=False), BatchNorm()
+
+    layers: list[Item] = [*normalised(widths[0], 3), Splitter("stem"), ReLU()]
+    for stage, block in product(range(len(widths)), range(whole_number("blocks", blocks))):
+        width, stride = widths[stage], 2 if stage and not block else 1
+        skip = Sequential(*normalised(width, 1, stride)) if stride > 1 else None
+        residual = Residual(*normalised(width, 3, stride), ReLU(), *normalised(width, 3), skip=skip)
+        layers += [residual, Splitter(f"block{stage + 1}_{block + 1}"), ReLU()]
+    return [*layers, GlobalAvgPool(), Linear(widths[-1], classes)]
 
 
 def spoerer(name: str, classes: int = 10, size: Sizes = 32) -> list[Item]:

@@ -348,6 +348,7 @@ class PCN(Network[PCModel]):
     ) -> Settled:
         model, steps = self._model, _query_steps(steps)
         if learn:
+            query = query._replace(is_training=True)
             refuse(
                 model.options.chosen("rule", "use_ipc", "nudge") + model.options.chosen_direct,
                 "does not learn from settled states alone, as learn=True would. Use train_step.",

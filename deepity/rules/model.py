@@ -29,6 +29,11 @@ from deepity.rules.terms import Term
 OptionsT = TypeVar("OptionsT", bound=Options)
 
 
+def buffer_statistics(buffers: Tensors) -> Tensors:
+    """The buffers' new values, as statistics of a step."""
+    return {f"buffer/{key}": x for key, x in buffers.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class Model(ABC, Generic[OptionsT]):
     """It never changes: setters and lesions make a new one."""
@@ -115,9 +120,17 @@ class Model(ABC, Generic[OptionsT]):
     def completed(self, gradients: Tensors, statistics: Mapping[str, Tensor]) -> Tensors:
         """Trace a step's second half. The statistics "scale/<key>" and "regime" are `Scales`."""
         sizes = {k: statistics[f"scale/{k}"] for k in gradients if f"scale/{k}" in statistics}
-        return self.optimized(
-            gradients, {}, Scales(sizes, statistics.get("regime")) if sizes else None
-        )
+        scales = Scales(sizes, statistics.get("regime")) if sizes else None
+        return self.optimized(gradients, {}, scales) | self.tracked(statistics)
+
+    def tracked(self, statistics: Mapping[str, Tensor]) -> Tensors:
+        """The variables that follow a step's statistics: the buffers, and any of the rule's."""
+        still = self.wiring.still_keys(self.frozen)
+        return {
+            key: statistics[f"buffer/{key}"].reshape(shape)
+            for key, shape in self.wiring.buffers.items()
+            if f"buffer/{key}" in statistics and key not in still
+        }
 
     def applying(self, keys: tuple[str, ...], statistics: tuple[tuple[str, Shape], ...]) -> Program:
         """That half, on the arguments "gradient/<key>" and "statistic/<name>"."""

@@ -203,7 +203,7 @@ class RateController:
         self, call: Call, rate: float, located: bool = False
     ) -> tuple[float, str | None]:
         """The sharpest curvature where this query starts; and if asked, its main node."""
-        query = Query(*call.query[:3], sweep=call.query.sweep)
+        query = Query(*call.query[:3], sweep=call.query.sweep, is_training=call.query.is_training)
         if not call.model.has_free_states(query):
             return 0.0, None
         recipe = sharpest_curvature, query, located

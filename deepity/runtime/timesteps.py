@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from deepity.backends.base import Array
 from deepity.errors import DivergenceError, whole_number
 from deepity.rules.recurrent import programs
-from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, frames_key, is_carried
+from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, TRAINING, frames_key, is_carried
 from deepity.rules.recurrent.model import EVERY_STEP, FeedbackModel
 from deepity.runtime.executor import Executor, Recipe, Variables
 from deepity.runtime.inputs import Batch, require_finite, sample_count
@@ -142,7 +142,9 @@ class Unroller:
         length = steps if truncate is None else whole_number("truncate", truncate)
         stops = range(steps, 0 if model.priors else min(firsts.values()), -length)[::-1]
         begin = max(stops[0] - length, 0)
-        results = self.records(model, window(batch, 0, begin), begin, (), True) if begin else {}
+        part = window(batch, 0, begin)
+        unscored = programs.records, (*part, TRAINING), (), True
+        results = self.query(model, unscored, part, begin) if begin else {}
         loss = 0.0
         gradients: Variables = {}
         for start, stop in pairwise([begin, *stops]):
@@ -154,7 +156,8 @@ class Unroller:
             )
             loss += float(results["energy"])
             slopes = self.executor.gradients_in(results)
-            gradients = {key: x + gradients.get(key, 0) for key, x in slopes.items()}
+            slopes.update({key: slopes[key] + x for key, x in gradients.items()})
+            gradients = slopes  # with the last window's statistics
         return results | {"energy": loss}, gradients
 
     def refuse(self, model: FeedbackModel, batch: Batch) -> NoReturn:

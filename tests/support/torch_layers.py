@@ -107,6 +107,8 @@ def torch_layer(layer, shape):
             return nn.LayerNorm(shape[-1], eps)
         case dp.RMSNorm(eps):
             return nn.RMSNorm(shape[-1], eps)
+        case dp.BatchNorm(eps, momentum):
+            return (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(shape[0], eps, momentum)
         case dp.GroupNorm(groups, eps):
             return nn.GroupNorm(groups, shape[0], eps)
         case dp.Residual(layers, skip):

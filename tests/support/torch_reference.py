@@ -26,6 +26,7 @@ class Reference:
         self.weights = {
             k: torch.tensor(w, dtype=torch.float64, requires_grad=True)
             for k, w in net.state_dict().items()
+            if k not in net.wiring.buffers
         }
         self.states = [name for name, node in self.graph.nodes.items() if node.state]
 
@@ -34,7 +35,7 @@ class Reference:
             return F.linear(x, self.weights[f"{key}.weight"], self.weights.get(f"{key}.bias"))
         if type(layer) in PLAIN:
             return PLAIN[type(layer)](x)
-        module = torch_layer(layer, x.shape[1:])
+        module = torch_layer(layer, x.shape[1:]).double()
         weights = {name: self.weights[f"{key}.{name}"] for name, _ in module.named_parameters()}
         return torch.func.functional_call(module, weights, x)
 

@@ -1,7 +1,7 @@
 """Backpropagation through time: a loop's step, differentiated and run backwards over its records.
 
-Neither loop mixes samples. Each weight's gradient is one sum over all the frames, after both, and
-whatever the forward loop hoisted is differentiated once.
+Each weight's gradient is one sum over all the frames, after both loops, and whatever the forward
+loop hoisted is differentiated once. Only statistics of the batch make either loop mix samples.
 """
 
 from __future__ import annotations
@@ -40,11 +40,13 @@ def through_time(
     each_step = {x: slopes.pop(x) for x in fed}
 
     back = Scan(reverse=True)
-    per_sample = [x for x in slopes if x.type.kind == Kind.BATCH]
-    carried = back.carry({x: ops.zeros_like(Tensor(x)) for x in per_sample})
+    # A sum over the batch can wait for the last step only if no factor of it changes on the way.
+    changing = {x for x in body if x.type.kind == Kind.SHARED}
+    stepwise = [x for x, g in slopes.items() if g.batched or changing.intersection(_shared(g))]
+    carried = back.carry({x: ops.zeros_like(Tensor(x)) for x in stepwise})
     reversal = _Reversal(loop, back, body, {later[x].node: carried[x].node for x in following})
     totals = {x: reversal.over_all_steps(slopes[x]) for x in slopes if x not in carried}
-    earlier = {x: reversal.at_this_step(slopes[x]) for x in per_sample}
+    earlier = {x: reversal.at_this_step(slopes[x]) for x in stepwise}
     recorded: dict[Node, Node] = {
         x: back.record(reversal.at_this_step(g)).node for x, g in each_step.items()
     }
@@ -79,12 +81,17 @@ def _depending_on(unknowns: Mapping[K, Tensor], nodes: list[Node]) -> list[Node]
     return [node for node in nodes if node in reached]
 
 
+def _shared(x: Tensor) -> list[Node]:
+    return walk([x.node], lambda node: node.type.kind == Kind.SHARED)
+
+
 class _Reversal:
     """Moves expressions in one loop's values into a later loop that runs the other way."""
 
     def __init__(self, loop: Scan, back: Scan, body: list[Node], known: dict[Node, Node]) -> None:
         self.loop, self.back = loop, back
-        self.computed = set(body)
+        # Records hold samples, so statistics of the batch are computed again.
+        self.computed = {x for x in body if x.type.kind != Kind.SHARED}
         self.moved = known
 
     def at_this_step(self, x: Tensor) -> Tensor:
@@ -94,10 +101,9 @@ class _Reversal:
 
     def over_all_steps(self, total: Tensor) -> Tensor:
         """`total`, which adds up sums over the batch, with each taken over the frames too."""
-        parts = walk([total.node], lambda node: node.type.kind == Kind.SHARED)
         sunk = {
             node: algebra.rebuild(node, tuple(map(self._frames, node.args)))
-            for node in parts
+            for node in _shared(total)
             if node.op.sums_over_batch
         }
         return Tensor(algebra.substitute([total.node], sunk)[total.node], total.dims)

@@ -10,7 +10,7 @@ import numpy as np
 
 from deepity.compiler.ir.node import Argument, Kind, Variable, intern
 from deepity.compiler.trace import algebra, ops, structured
-from deepity.compiler.trace.tensor import EXACT_COUNT, Shape, Tensor, matrix_type
+from deepity.compiler.trace.tensor import EXACT_COUNT, Operand, Shape, Tensor, matrix_type
 
 HASH_RANGE = EXACT_COUNT
 
@@ -91,10 +91,19 @@ def normal(dims: Shape, keys: Tensor, draw: Tensor | float, stream: int) -> Tens
     `keys` holds two whole numbers below HASH_RANGE for each sample. `draw` (a loop's step, say)
     and `stream` tell apart the draws made from one pair of keys.
     """
-    elements = np.arange(math.prod(dims)).reshape(dims)
-    first, second = (
-        Tensor(ops.hash(keys[:, half], draw, stream).node, (1,) * len(dims)) for half in (0, 1)
-    )
+    first, second, elements = _hashed(dims, keys, draw, stream)
     radius = (ops.hash(first, second, elements) + 1) / HASH_RANGE
     angle = ops.hash(second, first + 1, elements) * (2 * math.pi / HASH_RANGE)
     return ops.sqrt(-2 * ops.log(radius)) * ops.cos(angle)
+
+
+def uniform(dims: Shape, keys: Tensor, draw: Tensor | float, stream: int) -> Tensor:
+    """As `normal`, from 0 to below 1."""
+    return ops.hash(*_hashed(dims, keys, draw, stream)) / HASH_RANGE
+
+
+def _hashed(dims: Shape, keys: Tensor, draw: Tensor | float, stream: int) -> list[Operand]:
+    """Two words for each sample, and one for each element."""
+    halves = (ops.hash(keys[:, half], draw, stream) for half in (0, 1))
+    words = (Tensor(x.node, (1,) * len(dims)) for x in halves)
+    return [*words, np.arange(math.prod(dims)).reshape(dims)]

@@ -10,6 +10,7 @@ from typing import Self
 from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import per_batch, per_sample, spread, total, zero_samples
+from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Schedule
@@ -36,6 +37,7 @@ class NetworkEnergy:
     log_precisions: Mapping[Term, Tensor] = field(default_factory=dict)
     # The edges that read a fixed value in place of their source's state.
     fixed_reads: Mapping[str, Tensor] = field(default_factory=dict)
+    context: Context = field(default_factory=Context)
 
     @property
     def free(self) -> list[str]:
@@ -50,6 +52,10 @@ class NetworkEnergy:
     def with_weights(self, variables: Mapping[str, Tensor]) -> Self:
         """The same energy, with any weights that are among these variables."""
         return replace(self, weights={k: variables.get(k, w) for k, w in self.weights.items()})
+
+    def unheld(self) -> Self:
+        """The same energy, with batch statistics that follow the states and the weights."""
+        return replace(self, context=Context(self.context.is_training))
 
     def holding(self, name: str, clamp: Tensor | None, value: Tensor) -> Tensor:
         """`value`, except where the node is held."""
@@ -72,7 +78,7 @@ class NetworkEnergy:
     def drive(self, term: Term, read: Read) -> Tensor:
         if not term.reads:
             return zero_samples(self.wiring.nodes[term.node].shape)
-        drive = self.wiring.drive(term.node, read, self._multiplied, term.error)
+        drive = self.wiring.drive(term.node, read, self._multiplied, term.error, self.context)
         return drive if term.skip is None else drive + read(term.skip)
 
     def prediction(self, term: Term, read: Read) -> Tensor:
@@ -131,7 +137,8 @@ class NetworkEnergy:
 
     def weight_gradients(self, states: Tensors) -> Tensors:
         """dF/dW with the states held, averaged over the batch."""
-        sums = gradient(lambda w: [self.weighted(self.with_weights(w).cost(states))], self.weights)
+        live = self.unheld()  # or a weight before a norm would be free to grow
+        sums = gradient(lambda w: [self.weighted(live.with_weights(w).cost(states))], self.weights)
         return {key: per_batch(x) for key, x in sums.items()}
 
     # Moving

@@ -17,12 +17,13 @@ from deepity.compiler.trace.batch import (
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.optimizers.methods import Adam, as_optimizer
 from deepity.optimizers.step import Scales, optimizer_step
+from deepity.rules.model import buffer_statistics
 from deepity.rules.pc.compatibility import check_clamps
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.model import Outcome, PCModel, Query
 from deepity.rules.pc.modifiers import Incremental
 from deepity.rules.pc.precisions import precision_slopes
-from deepity.rules.pc.start import starting_states
+from deepity.rules.pc.start import starting_states, with_held_statistics
 from deepity.rules.terms import edges_of, leading_terms
 from deepity.rules.update import Update
 
@@ -90,9 +91,10 @@ def _by_backprop(model: PCModel, query: Query) -> Update[Outcome | None]:
     sums = gradient(lambda weights: [loss(weights)], energy.weights)
     gradients = {key: per_batch(x) for key, x in sums.items()}
     mean = batch_mean(loss(energy.weights))
-    changed = model.optimized(gradients, {})
+    statistics = _buffers(with_held_statistics(energy, clamp))
+    changed = model.completed(gradients, statistics)
     valid = model.is_usable(query) & _usable(model, mean, gradients, changed)
-    return Update(gradients, changed, mean, valid, None)
+    return Update(gradients, changed, mean, valid, None, statistics)
 
 
 def _concluded(
@@ -105,15 +107,19 @@ def _concluded(
 ) -> Update[Outcome | None]:
     """`changed` is given where the rule has already taken the optimiser's steps."""
     energy, states = outcome.settling.energy, outcome.settling.states
-    statistics = precision_slopes(energy, states)
+    statistics = precision_slopes(energy, states) | _buffers(energy)
     if changed is None:
         statistics |= _scales(energy, states) if query.keeps_changes else {}
         changed = model.completed(gradients, statistics)
     else:
-        changed = changed | model.learned_precisions(statistics)
+        changed = changed | model.tracked(statistics)
     mean = batch_mean(energy.weighted(energy.total(states)))
     valid = outcome.is_valid & valid & _usable(model, mean, gradients, changed)
     return Update(gradients, changed, mean, valid, outcome, statistics)
+
+
+def _buffers(held: NetworkEnergy) -> Tensors:
+    return buffer_statistics(held.context.updated(held.wiring.buffer_values()))
 
 
 def _scales(energy: NetworkEnergy, states: Tensors) -> Tensors:
@@ -173,6 +179,6 @@ def _without_label_leaks(model: PCModel, query: Query) -> tuple[NetworkEnergy, T
     ]
     if not leaks:
         return energy, 1.0
-    guess = model.outcome(Query(wiring.inputs, noisy=False))
+    guess = model.outcome(Query(wiring.inputs, noisy=False, is_training=True))
     reads = {edge.name: guess.settling.states[edge.source] for edge in leaks}
     return replace(energy, fixed_reads=reads), guess.is_valid

@@ -14,6 +14,7 @@ from deepity.compiler.autodiff.gradients import has_poles
 from deepity.compiler.ir.node import tracing
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import are_finite, batch_mean, batch_sum, samples, total, variable
+from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.errors import refuse, whole_number
 from deepity.graphs.graph import Edge
@@ -35,7 +36,7 @@ from deepity.rules.pc.reach import (
     steps_to_learn,
 )
 from deepity.rules.pc.settling import Settling, settle
-from deepity.rules.pc.start import starting_states, swept_states
+from deepity.rules.pc.start import starting_states, swept_states, with_held_statistics
 from deepity.rules.targets import misfits
 from deepity.rules.terms import Term, terms_of
 
@@ -57,6 +58,7 @@ class Query(NamedTuple):
     stop_early: bool = False
     record: bool = False
     weighted: bool = False  # each sample counts by its "weight"
+    is_training: bool = False  # as layers see it
     keeps_changes: bool = False  # to full precision, and Adam is told each error's scale
 
     @staticmethod
@@ -79,7 +81,7 @@ class Query(NamedTuple):
     @lru_cache
     def for_training(arguments: tuple[str, ...]) -> Query:
         clamped = tuple(x.removeprefix("clamp/") for x in arguments if x.startswith("clamp/"))
-        return Query(clamped, weighted="weight" in arguments)
+        return Query(clamped, weighted="weight" in arguments, is_training=True)
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class PCModel(Model[PCOptions]):
 
     @cached_property
     def draws_noise(self) -> bool:
-        return self.options.init == "random" or self.options.noise > 0
+        return self.options.init == "random" or self.options.noise > 0 or self.wiring.draws_noise
 
     def has_free_states(self, query: Query) -> bool:
         return any(x not in query.clamped or x in query.masked for x in self._settling_states)
@@ -173,12 +175,9 @@ class PCModel(Model[PCOptions]):
         redrawn = weights if dist and not self.options.dist else {}
         return redrawn | own | (self.direct.parameters if self.direct else {})
 
-    def completed(self, gradients: Tensors, statistics: Mapping[str, Tensor]) -> Tensors:
-        return super().completed(gradients, statistics) | self.learned_precisions(statistics)
-
-    def learned_precisions(self, statistics: Mapping[str, Tensor]) -> Tensors:
+    def tracked(self, statistics: Mapping[str, Tensor]) -> Tensors:
         rate, nodes = float(self.options.precision_rate), self.wiring.nodes
-        return {
+        return super().tracked(statistics) | {
             name: learned_precision(variable(name, nodes[term.node].shape), statistics[name], rate)
             for term, name in self.precision_names.items()
             if name in statistics
@@ -266,6 +265,7 @@ class PCModel(Model[PCOptions]):
             masks=self.given("mask", query.masked),
             sample_weight=samples("weight", ()) if query.weighted else 1.0,
             multipliers=self.multipliers,
+            context=Context(query.is_training),
             carriers={k: variable(name, weights[k].dims) for k, name in self.carrier_names.items()},
             log_precisions={
                 term: variable(name, wiring.nodes[term.node].shape)
@@ -289,6 +289,7 @@ class PCModel(Model[PCOptions]):
         """Settle under the modifiers that the options pick, and then any `more`."""
         options = self.options
         refuse_unbounded(energy)
+        energy = with_held_statistics(energy, start)
         lags = {edge: edge.delay for edge in self.wiring.edges.values() if edge.delay}
         modifiers: list[Modifier] = [Delays(lags)] if lags else []
         if options.use_momentum:

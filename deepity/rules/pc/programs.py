@@ -13,6 +13,7 @@ from deepity.rules.pc.curvature import curvature
 from deepity.rules.pc.learning import settled_update, training_update
 from deepity.rules.pc.model import Outcome, PCModel, Query
 from deepity.rules.pc.settling import observed
+from deepity.rules.pc.start import with_held_statistics
 
 
 def training_step(model: PCModel, query: Query) -> Program:
@@ -25,7 +26,8 @@ def gradients(model: PCModel, query: Query, rule: str | None) -> Program:
 
 def sharpest_curvature(model: PCModel, query: Query, located: bool) -> Program:
     energy = model.energy(query)
-    return program_of(curvature(energy, model.start(energy, query), located))
+    start = model.start(energy, query)
+    return program_of(curvature(with_held_statistics(energy, start), start, located))
 
 
 def starting_states(model: PCModel, query: Query, names: tuple[str, ...]) -> Program:

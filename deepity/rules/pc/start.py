@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from deepity.compiler.trace.batch import HASH_RANGE, normal, samples, zero_samples
 from deepity.compiler.trace.tensor import Tensor, Tensors
@@ -49,6 +50,20 @@ def starting_states(
             continue
         states[name] = energy.holding(name, clamp.get(name), value)
     return states
+
+
+def with_held_statistics(energy: NetworkEnergy, start: Tensors) -> NetworkEnergy:
+    """The energy with the batch statistics of the forward pass, under which samples settle apart.
+
+    Its context has the updates that this pass makes to the buffers.
+    """
+    if not energy.context.is_training or not energy.wiring.buffers:
+        return energy
+    clamp = {name: start[name] for name in energy.clamped}
+    forward, live = starting_states(energy.unheld(), "forward", clamp, {}), energy.unheld()
+    for term in energy.terms:
+        live.compared(term, forward)
+    return replace(energy, context=replace(live.context, held=dict(live.context.statistics)))
 
 
 def swept_states(energy: NetworkEnergy, clamp: Mapping[str, Tensor]) -> Tensors:

@@ -9,6 +9,7 @@ first. Any other argument that has a value for each step is "frames/<its name>".
     used/y, mask/y  1 for the samples that have a target, and for the elements of it
     weight          what each sample's loss is multiplied by
     keys            two random numbers for each sample, if there is to be noise
+    training        no array, but a mark that the layers are to act as they do in training
 
 Interventions name theirs in `Change`.
 """
@@ -23,7 +24,7 @@ from deepity.compiler.trace.batch import argument
 from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.tensor import Shape, Tensor
 
-SAMPLE_WEIGHT = "weight"
+SAMPLE_WEIGHT, TRAINING = "weight", "training"
 
 
 def frames_key(key: str) -> str:

@@ -26,9 +26,9 @@ from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Influence
 from deepity.graphs.wiring import Wiring
 from deepity.rules.delays import Slot, slots_for
-from deepity.rules.model import Model
+from deepity.rules.model import Model, buffer_statistics
 from deepity.rules.options import Options
-from deepity.rules.recurrent.arguments import Arguments
+from deepity.rules.recurrent.arguments import TRAINING, Arguments
 from deepity.rules.recurrent.checks import check_links, check_wiring
 from deepity.rules.recurrent.step import Slots, Step, starting_slots
 from deepity.rules.terms import Term, terms_of
@@ -93,7 +93,7 @@ class FeedbackModel(Model[FeedbackOptions]):
 
     @cached_property
     def is_noisy(self) -> bool:
-        return any(node.noise_std for node in self.wiring.nodes.values())
+        return self.wiring.draws_noise or any(node.noise_std for node in self.wiring.nodes.values())
 
     @cached_property
     def predictions(self) -> dict[str, list[Term]]:
@@ -160,7 +160,7 @@ class FeedbackModel(Model[FeedbackOptions]):
 
     @cached_property
     def _period(self) -> int:
-        if self.wiring.dynamics or self.priors:
+        if self.wiring.dynamics or self.wiring.buffers or self.is_noisy or self.priors:
             return 1
         used, _, after = self._paths
         inner = (edge for edge in used if edge.source not in self.wiring.inputs)
@@ -195,21 +195,25 @@ class FeedbackModel(Model[FeedbackOptions]):
         return loop.close(step.following), records
 
     def update(self, given: Collection[str], stride: Stride = EVERY_STEP) -> Update[Slots]:
-        carried, step = self.traced(given, stride)
+        carried, step = self.traced((*given, TRAINING), stride)
         loop, loss = step.arguments.loop, step.loss()
         slopes = self.through_time(carried, step, loss, step.weights)
 
         sums = loop.carry({"loss": zero_samples(()), "inputs": zero_samples(())})
         inputs = total(per_sample(step.states[name]) for name in self.wiring.inputs)
         added = {"loss": sums["loss"] + loss, "inputs": sums["inputs"] + inputs}
-        final = loop.close({**step.following, **added})
+        buffers = step.context.updated(loop.carry(self.wiring.buffer_values()))
+        final = loop.close({**step.following, **added, **buffers})
+        statistics = buffer_statistics({key: final[key] for key in buffers})
         gradients = {key: per_batch(x) for key, x in slopes.items()}
         mean = batch_mean(final["loss"])
         # Squares, since optimisers keep them: an overflow there would never wear off.
         sizes = (ops.sum(ops.square(x)) for x in gradients.values())
         valid = ops.isfinite(reduce(Tensor.__add__, sizes, mean + batch_sum(final["inputs"])))
         slots = {slot: final[slot] for slot in self.slots}
-        return Update(gradients, self.optimized(gradients), mean, valid, slots)
+        return Update(
+            gradients, self.completed(gradients, statistics), mean, valid, slots, statistics
+        )
 
     @staticmethod
     def through_time(carried: Slots, step: Step, loss: Tensor, unknowns: Tensors) -> Tensors:

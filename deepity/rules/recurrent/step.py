@@ -7,13 +7,22 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import argument, normal, per_sample, samples, total, zero_samples
+from deepity.compiler.trace.batch import (
+    HASH_RANGE,
+    argument,
+    normal,
+    per_sample,
+    samples,
+    total,
+    zero_samples,
+)
+from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.graph import Edge
 from deepity.graphs.interventions import changes_in
 from deepity.graphs.signals import Signals
 from deepity.rules.delays import Slot, aged
-from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, Arguments, frames_key
+from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, TRAINING, Arguments, frames_key
 from deepity.rules.recurrent.checks import has_link
 from deepity.rules.targets import misfits
 
@@ -46,7 +55,11 @@ class Step:
         self.model, self.wiring = model, model.wiring
         self.arguments, self.stored, self.weights = arguments, stored, model.wiring.weights()
         self.changes = changes_in(arguments.given)
-        self.signals = Signals(self.wiring, self._read, self.weights, self._before, self._changed)
+        self.timestep = arguments.loop.step + argument("start")
+        self.context = Context(TRAINING in arguments, self.timestep)
+        self.signals = Signals(
+            self.wiring, self._read, self.weights, self._before, self._changed, self.context
+        )
         self.states: Tensors = {}
         for number, name in enumerate((*self.wiring.inputs, *model.schedule.order)):
             value = self._input(number, name) if name in self.wiring.inputs else self._moved(name)
@@ -118,8 +131,7 @@ class Step:
         std = self.wiring.nodes[name].noise_std
         if not std or "keys" not in self.arguments:
             return x
-        timestep = self.arguments.loop.step + argument("start")
-        return x + std * normal(x.dims, samples("keys", (2,)), timestep, stream)
+        return x + std * normal(x.dims, samples("keys", (2,)), self.timestep, stream)
 
     def _changed(self, name: str, x: Tensor) -> Tensor:
         arguments = self.arguments
@@ -160,6 +172,7 @@ def _forward_pass(model: FeedbackModel, arguments: Arguments, declared: Tensors)
         lambda edge: (declared if edge.feedback else states)[edge.source],
         wiring.weights(),
         declared.__getitem__,
+        context=Context(TRAINING in arguments, timestep=HASH_RANGE - 1),
     )
     for name in wiring.inputs:
         role = "opening" if frames_key(name) in arguments.given else "clamp"

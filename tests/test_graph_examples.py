@@ -59,3 +59,22 @@ def test_temporal_pc_forecasts_better_than_the_sensors_see(example):
         np.mean((x - variables["clean"][10:]) ** 2) for x in variables["guesses"].values()
     )
     assert ours < min(others) / 2
+
+
+def test_a_choice_is_held_in_one_of_two_attractors(example):
+    variables = example("decision")
+    assert variables["accuracy"] > 0.9
+    assert variables["points"].is_stable.sum() >= 2
+
+
+def test_late_feedback_matters_most(example):
+    variables = example("timed_lesions")
+    assert variables["lesioned"][-1] < 0.3 < 0.8 < variables["lesioned"][0]
+
+
+@pytest.mark.parametrize("name", ["backward_masking", "saliency", "prednet"])
+def test_a_longer_example_runs_on_a_few_digits(name, example, monkeypatch):
+    few = [(X[:8], y[:8]) for X, y in dp.datasets.mnist_sample()]
+    monkeypatch.setattr(dp.datasets, "mnist", lambda: few)
+    example(name)
+    assert Path(f"{name}.png").exists()

@@ -5,6 +5,9 @@ from __future__ import annotations
 import inspect
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from numbers import Number
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -64,9 +67,20 @@ def _within(x: Any) -> list[Any]:
     if isinstance(x, list | tuple):
         return list(x)
     if not _has_attributes(x):
-        return []
+        return _captured(x)
     slots = (getattr(x, name, None) for name in getattr(x, "__slots__", ()))
     return [*getattr(x, "__dict__", {}).values(), *slots]
+
+
+def _captured(f: Any) -> list[Any]:
+    """The numbers, arrays and functions that a user's function reads from the scopes around it."""
+    if not inspect.isfunction(f) or str(f.__module__).startswith("deepity."):
+        return []
+    found = [f.__globals__.get(name) for name in f.__code__.co_names]
+    for cell in f.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            found.append(cell.cell_contents)
+    return [x for x in found if isinstance(x, Number | np.ndarray | FunctionType)]
 
 
 def _has_attributes(x: Any) -> bool:
@@ -80,7 +94,7 @@ def _is_fixed(x: Any) -> bool:
         return not x.flags.writeable
     if _has_attributes(x):
         return bool(getattr(getattr(x, "__dataclass_params__", None), "frozen", False))
-    return not isinstance(x, list | Mapping)
+    return not isinstance(x, list | Mapping) and not _captured(x)
 
 
 def _mark(x: Any) -> Any:

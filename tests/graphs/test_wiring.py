@@ -183,3 +183,11 @@ def test_every_call_follows_a_layer_that_is_changed(kind, tmp_path):
     layer.width = 3
     with pytest.raises(ValueError, match=r"the weights '0\.unused' no longer fit"):
         net.predict([1.0, 1.0])
+
+
+def test_every_call_follows_a_number_that_a_function_reads():
+    gain = 2
+    net = dp.FeedbackNet(dp.Function(lambda x: gain * x), input_shape=1, fuse=False)
+    assert net.predict([1.0]) == 2
+    gain = 3
+    assert net.predict([1.0]) == net.run([1.0]) == 3

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from deepity.backends.base import Array
+from deepity.errors import refuse
 from deepity.graphs.lesions import site_meant, units_meant
 from deepity.graphs.wiring import Wiring
 from deepity.rules.recurrent import programs
@@ -22,6 +23,10 @@ def input_gradients(
     """For each input, flat samples or frames."""
     model, unroller = calls.model, calls.unroller
     name, f = _scored(model.wiring, of)
+    refuse(
+        [port.what for port, _, _ in data.arrays if port.tokens],
+        "holds tokens, which have no gradient. Feed their embeddings to the rest of the network.",
+    )
     if units is not None:
         attach(data, "chosen/units", "units", _chosen(name, model.wiring, units, data.count))
     batch = data.take()

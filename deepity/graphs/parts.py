@@ -22,11 +22,12 @@ def refuse_reuse(layers: Iterable[tuple[str, Layer]]) -> None:
     for key, outer in layers:
         for layer in _unshared(outer):
             if id(layer) in places:
+                first = places[id(layer)]
+                where = f"layer {key}" if first == key else f"layers {first} and {key}"
                 raise ValueError(
-                    f"One {layer!r} object is used twice, in layers {places[id(layer)]} and {key}, "
-                    "which could mean one set of weights or two. To tie them, wrap it: "
-                    'Shared("name", layer). To keep them apart, make a new object for each use; '
-                    "`[layer] * n` repeats one."
+                    f"One {layer!r} object is used twice, in {where}, which could mean one set of "
+                    'weights or two. To tie them, wrap it: Shared("name", layer). To keep them '
+                    "apart, make a new object for each use; `[layer] * n` repeats one."
                 )
             places[id(layer)] = key
 

@@ -128,7 +128,7 @@ def _splitters(items: Sequence[Item]) -> dict[str, int]:
 
 def _input_shape(items: Sequence[Item]) -> Shape:
     for item in items:
-        if isinstance(item, Merger) and not item.keeps_shape:
+        if isinstance(item, Cell) or (isinstance(item, Merger) and not item.keeps_shape):
             break
         if isinstance(item, Layer) and item.input_shape:
             return item.input_shape

@@ -223,6 +223,8 @@ def _add_intervention(data: Data, wiring: Wiring, number: int, given: Any, steps
         places = units_meant(site, shape, given.units)
         full = (steps, data.count, *places.shape)
         aligned = (1,) * (len(full) - value.ndim) + value.shape
+        if data.is_single and aligned[0] == 1:  # it has no batch axis, like the input
+            aligned = (aligned[1], 1, *aligned[2:])
         if len(aligned) > len(full) or any(
             a not in (1, n) for a, n in zip(aligned, full, strict=True)
         ):

@@ -140,3 +140,8 @@ def network(kind=dp.FeedbackNet, x=(), y=(), layers=()):
 def test_what_could_not_act_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         network(**options).predict([1.0, 1.0])
+
+
+def test_a_layer_after_a_cell_does_not_fix_the_input():
+    with pytest.raises(ValueError, match="give input_shape="):
+        dp.FeedbackNet(dp.GRU(4), dp.Linear(4, 2))

@@ -246,3 +246,15 @@ def test_a_closed_loop_feeds_each_output_to_the_next_step(schedule, device):
     call = {"sequence": YS[:2], "Y": YS, "loss_at": "all", "closed_loop": True}
     assert_close(net.gradients(**call), slopes(loss, w))
     assert net.train_step(**call, truncate=2) == pytest.approx(loss.item())
+
+
+def test_a_value_for_one_sample_needs_no_batch_axis():
+    net, pulses = leaky(fuse=False), PULSES[:, :1]
+    alone = net.run(sequence=XS[:, 0], interventions=[dp.Add("y", pulses[:, 0])])
+    assert_close(alone, (net.run(sequence=XS[:, :1]) + pulses)[:, 0])
+
+
+def test_tokens_have_no_gradient():
+    net = dp.FeedbackChain(dp.Embedding(7, 4), dp.Flatten(), input_shape=1, fuse=False)
+    with pytest.raises(ValueError, match="X holds tokens"):
+        net.input_gradients([[3]])

@@ -31,6 +31,8 @@ lint: $(VENV)/test
 pytest: $(VENV)/test
 	$(PY) -m pytest -q -n 2 $(ARGS)
 
+# Old libraries use what their own newer dependencies have deprecated.
+test-lowest: export PYTEST_ADDOPTS = -W ignore::DeprecationWarning
 test-lowest:
 	$(PYTHON) .ci/lowest.py build/lowest.txt
 	$(MAKE) pytest VENV=$(VENV)-lowest CONSTRAINTS="-c build/lowest.txt"

@@ -63,11 +63,11 @@ def graph(
             others = () if is_dense else set(places.values()) - {start, end}
             bends[pair] = _clear_bend(start, end, least, others)
         _arrow(ax, start, end, bends[pair], **style)
-        apex = _along(start, end, bends[pair], 0.5)
-        extent += [(apex[0] + side, apex[1] + side) for side in (-0.1, 0.1)]
+        path = [_along(start, end, bends[pair], part / 4) for part in (1, 2, 3)]
+        extent += [(x + side, y + side) for x, y in path for side in (-0.15, 0.15)]
         if edge.delay:
             label = {"size": 8, "ha": "center", "va": "center", "bbox": {"color": "w", "pad": 1}}
-            ax.text(*apex, f"delay {edge.delay}", label, color=color, zorder=5)
+            ax.text(*path[1], f"delay {edge.delay}", label, color=color, zorder=5)
     across, up = zip(*extent, strict=True)
     ax.set(xlim=(min(across), max(across)), ylim=(min(up), max(up)), aspect="equal")
     ax.set_axis_off()

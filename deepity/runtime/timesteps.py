@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from deepity.backends.base import Array
 from deepity.errors import DivergenceError, whole_number
 from deepity.rules.recurrent import programs
-from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, TRAINING, frames_key, is_carried
+from deepity.rules.recurrent.arguments import TRAINING, frames_key, is_carried
 from deepity.rules.recurrent.model import EVERY_STEP, FeedbackModel
 from deepity.runtime.executor import Executor, Recipe, Variables
 from deepity.runtime.inputs import Batch, require_finite, sample_count
@@ -187,23 +187,20 @@ class Unroller:
 def _scoring(
     model: FeedbackModel, batch: Batch, steps: int, loss_at: str, step: TrainingStep | None
 ) -> dict[str, float]:
-    """The arguments that make the loss a weighted mean over the samples and steps it scores."""
-    weights, scoring = batch.get(SAMPLE_WEIGHT), dict[str, float]()
-
-    def scale(first: int, used: Array | None = None) -> float:
-        if used is None and weights is None:
-            return 1 / (steps - first)
-        each: Array = (1 if used is None else used) * (1 if weights is None else weights)
-        own = float(each[first:].sum() if each.ndim == 3 else each.sum() * (steps - first))
-        if step is None:
-            return sample_count(batch) / own if own else 0.0
-        whole = sum(step.ranks.gather(own if step.share.size else 0.0))
-        return step.share.whole / whole if whole else 0.0
-
+    """The arguments that make the loss a mean over the samples and steps that it scores."""
+    scoring = {"prior_scale": 1 / steps}
     for name, arrival in model.steps_to_reach.items():
         first = steps - 1 if loss_at == "last" else 0 if is_carried(batch) else arrival - 1
         used = batch.get(f"used/{name}", batch.get(f"frames/used/{name}"))
-        scoring[f"scale/{name}"], scoring[f"first/{name}"] = scale(first, used), first
-    if model.priors:
-        scoring["prior_scale"] = scale(0)
+        per_sample = steps - first if used is None else _mean_count(used, first, steps, step)
+        scoring[f"scale/{name}"] = 1 / per_sample if per_sample else 0.0
+        scoring[f"first/{name}"] = first
     return scoring
+
+
+def _mean_count(used: Array, first: int, steps: int, step: TrainingStep | None) -> float:
+    """How many scored steps have a target, on average over the samples of every rank."""
+    own = float(used[first:].sum() if used.ndim == 3 else used.sum() * (steps - first))
+    if step is None:
+        return own / int(used.shape[-2])
+    return sum(step.ranks.gather(own if step.share.size else 0.0)) / step.share.whole

@@ -161,7 +161,7 @@ def test_a_masked_target_is_never_read(axes, truncate, schedule):
     whole, weights = np.broadcast_to(mask, YS.shape), np.array([1, 2, 0, 0.5])
     first, y = int(schedule == "tree"), Leaky(net).run(XS)[1].detach().numpy()
     errors = (whole * (y - YS) ** 2).sum(2)[first:] / 2
-    expected = np.average(errors, weights=whole.any(2)[first:] * weights)
+    expected = np.average(errors * weights, weights=whole.any(2)[first:])
     call = {"mask": mask.squeeze(), "sample_weight": weights, "truncate": truncate}
     loss = net.train_step(sequence=XS, Y=np.where(whole, YS, np.nan), loss_at="all", **call)
     assert loss == pytest.approx(expected, rel=1e-12)
@@ -172,7 +172,7 @@ def test_masks_and_weights_equal_leaving_out_and_repeating_rows(device):
     net.set_use_cross_entropy()
     labels, rows = np.array([1, -100, 0, 1]), [0, 2, 2, 2, 3]
     assert_close(
-        net.gradients(XS[0], labels, 3, mask=labels >= 0, sample_weight=[1, 5, 3, 1]),
+        net.gradients(XS[0], labels, 3, mask=labels >= 0, sample_weight=[0.6, 5, 1.8, 0.6]),
         net.gradients(XS[0, rows], labels[rows], 3),
     )
 

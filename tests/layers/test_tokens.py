@@ -1,5 +1,9 @@
 """Embeddings, attention and the transformers that are made of them."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -142,3 +146,11 @@ def test_each_pixel_may_have_a_class():
 def test_what_cannot_work_is_refused_with_the_reason(call, message):
     with pytest.raises(ValueError, match=message):
         call(language_model(fuse=False))
+
+
+def test_the_example_learns_and_writes(monkeypatch, capsys):
+    monkeypatch.setattr(dp.datasets, "tiny_shakespeare", lambda: ["to be or not " * 40] * 3)
+    arguments = "--context", "6", "--epochs", "8", "--prompt", "to", "--temperature", "0.1"
+    monkeypatch.setattr(sys, "argv", ["language_model.py", *arguments])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "language_model.py")
+    assert "to be or not " * 5 in capsys.readouterr().out

@@ -183,3 +183,15 @@ def test_dropout_through_time_draws_at_each_step_and_is_differentiated_as_drawn(
     )
     reached = adding.configure(seed=0).gradients(np.ones((1, 4000)), [9.0], 2)["3.weight"]
     assert abs((reached == 0).mean() - 0.25) < 0.03
+
+
+def test_the_gpu_takes_statistics_and_draws_masks_as_the_interpreter_does(gpu):
+    def trained(**settings):
+        layers = dp.Linear(3, 5, False), dp.Merger("h", dp.Dropout(0.2)), dp.BatchNorm(), dp.TanH()
+        net = dp.FeedbackChain(
+            *layers, dp.Splitter("h"), dp.Linear(5, 3), dtype="float64", **settings
+        )
+        net.configure(seed=0, optimizer=dp.SGD()).train_step(Y, Y, 3)
+        return net.state_dict()
+
+    assert_close(trained(device=gpu), trained(fuse=False), 1e-9)

@@ -116,13 +116,21 @@ def test_changing_a_rate_compiles_nothing(device):
     assert net._executor.programs == compiled
 
 
-def test_random_feedback_has_the_weights_scale_and_leaves_their_draw_alone():
+def test_random_feedback_has_the_usual_scale_and_shrinks_only_the_readout():
     layers = dp.Linear(300, 200), dp.Linear(200, 100)
     plain, random = (preset(*layers).configure(seed=0) for preset in (dp.PCN, dp.GaussSeidelPCN))
-    assert_identical(random.state_dict(), plain.state_dict())
-    E, W = random.feedback_matrices["1.weight"], random.state_dict()["1.weight"]
+    E, W = random.feedback_matrices["1.weight"], plain.state_dict()["1.weight"]
+    assert_close(random.state_dict(), plain.state_dict() | {"1.weight": W / 100}, 1e-6)
     assert E.std() == pytest.approx(W.std(), rel=0.03)
     assert abs(np.corrcoef(E.ravel(), W.ravel())[0, 1]) < 0.03
+
+
+@pytest.mark.parametrize("preset", [dp.GaussSeidelPCN, dp.DKPPCN])
+def test_relus_learn_by_feedback_with_every_default(preset):
+    train, test = dp.datasets.mnist_sample()
+    hidden = [x for m in (784, 48, 48) for x in (dp.Linear(m, 48), dp.ReLU())]
+    net = preset(*hidden, dp.Linear(48, 10)).configure(seed=0)
+    assert net.fit(*train, validation=test, progress=False)["val_accuracy"][-1] > 0.75
 
 
 def test_mu_pc_weights_start_standard_normal():

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deepity.compiler.autodiff.gradients import has_poles
 from deepity.compiler.ir.node import tracing
@@ -40,6 +41,7 @@ from deepity.rules.pc.start import starting_states, swept_states, with_held_stat
 from deepity.rules.targets import misfits
 from deepity.rules.terms import Term, terms_of
 
+READOUT_SCALE = 0.01
 # Stable descent lowers the energy. It may double, and a little more, for kinks and rounding.
 DESCENT_SLACK = 1e-6
 # Elsewhere it may rise by this factor, once a unit of error is added for every element.
@@ -160,6 +162,18 @@ class PCModel(Model[PCOptions]):
             energy = self.energy(Query(()))
             read = energy.reader(self.given("start", self.wiring.states))
             return has_poles(energy.drive(term, read) for term in self.terms)
+
+    def initial_variables(self, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+        variables, wiring, options = super().initial_variables(rng), self.wiring, self.options
+        if options.feedback != "transpose" and not (options.dist or self.multipliers):
+            # The weights must come to agree with the feedback. Large random ones at the output
+            # disagree, and the layers below are driven to saturate or die before that is undone.
+            edges = (edge for name in wiring.outputs for edge in wiring.edges_behind(name))
+            weights = (
+                [k for k in wiring.keys_of(x) if wiring.parameters[k].is_weight] for x in edges
+            )
+            variables |= {keys[-1]: READOUT_SCALE * variables[keys[-1]] for keys in weights if keys}
+        return variables
 
     def own_parameters(self) -> dict[str, Parameter]:
         """The variables that the rule adds to the weights, and the weights that it redraws."""

@@ -232,4 +232,5 @@ def test_a_presets_backprop_control_is_plain_backprop(preset):
     expected = configured("backprop", fuse=False).gradients(X, Y)
     assert_identical(configured("backprop", preset=preset, fuse=False).gradients(X, Y), expected)
     net = configured(preset=preset, fuse=False)
+    net.load_state_dict(configured(fuse=False).state_dict())
     assert_identical(net.gradients(X, Y, rule="backprop"), expected)

@@ -1,6 +1,6 @@
+import re
 import shutil
 import sys
-from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
@@ -13,33 +13,26 @@ LACKING_ON_SOME_SYSTEMS = {"jax", "mpi4py", "resource", "torch"}
 DEBUGGING.verifies = True
 
 
-@contextmanager
-def skipping_what_the_system_lacks():
-    try:
-        yield
-    except (ModuleNotFoundError, pytest.Collector.CollectError) as error:
-        name = getattr(error.__cause__ or error, "name", None)
-        if name in LACKING_ON_SOME_SYSTEMS and not find_spec(name):
-            pytest.skip(f"needs {name}", allow_module_level=True)
-        raise
-
-
-class SkippingModule(pytest.Module):
-    def collect(self):
-        with skipping_what_the_system_lacks():
-            return super().collect()
-
-
-def pytest_pycollect_makemodule(module_path, parent):
-    return SkippingModule.from_parent(parent, path=module_path)
+def skipped_if_the_system_lacks_a_module(report):
+    missing = re.search(r"No module named '(\w+)'", report.longreprtext) if report.failed else None
+    if missing and missing[1] in LACKING_ON_SOME_SYSTEMS and not find_spec(missing[1]):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 1, f"needs {missing[1]}")
+    return report
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_make_collect_report():
+    return skipped_if_the_system_lacks_a_module((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skipped_if_the_system_lacks_a_module((yield))
+
+
+def pytest_runtest_setup():
     if torch := sys.modules.get("torch"):  # importing it here would slow every small run
         torch.set_num_threads(1)
-    with skipping_what_the_system_lacks():
-        return (yield)
 
 
 def pytest_addoption(parser):

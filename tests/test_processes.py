@@ -20,6 +20,8 @@ from tests.support.processes import assert_succeeds
 from tests.support.variants import everything
 from tests.support.workers import X, Y, network, trained
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and cgroups")
+
 
 @pytest.fixture
 def busy_device(device):
@@ -75,11 +77,12 @@ def test_workers_repeat_a_seeded_run_bit_for_bit(method):
     assert_succeeds("tests.support.workers", method)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@on_linux
 def test_threads_follow_the_affinity_and_omp_num_threads():
     assert_succeeds("tests.support.workers", "threads", OMP_NUM_THREADS="1")
 
 
+@on_linux
 @pytest.mark.parametrize(
     ("own", "launchers", "quota", "variables", "expected"),
     [
@@ -106,13 +109,14 @@ def test_threads_keep_to_a_ranks_share_of_the_cores_and_the_quota(
     assert default_threads() == expected
 
 
+@on_linux
 def test_a_jobs_memory_limit_comes_before_the_machines(monkeypatch):
-    assert 2**28 < memory_limit() < 2**50
     monkeypatch.setattr("proclimits.get_memory_budget", lambda: SimpleNamespace(limit=12345))
     assert memory_limit.__wrapped__() == 12345
 
 
 def test_a_network_too_large_for_memory_is_refused_before_it_is_allocated(monkeypatch):
+    assert 2**28 < memory_limit() < 2**50
     with pytest.raises(MemoryError, match=r"100,000,010,000,000 weights needs 372,529.1 GiB"):
         dp.PCN(dp.Linear(10**7, 10**7))
     net = dp.PCN(dp.Linear(1000, 1000))

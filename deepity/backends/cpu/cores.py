@@ -8,8 +8,6 @@ import re
 import sys
 from functools import cache
 
-import proclimits
-
 # How Hydra, Open MPI and Slurm count the ranks on a machine. Slurm lists every machine: "4(x2),3".
 LOCAL_SIZE_VARIABLES = (
     "MPI_LOCALNRANKS",
@@ -37,6 +35,10 @@ def _affinity(process: int) -> set[int]:
 @cache
 def _quota() -> int:
     """The cores' worth of time that a container or a cluster's job allows."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import proclimits
+
     return math.ceil(proclimits.get_cpu_limit() or sys.maxsize)
 
 

@@ -40,11 +40,13 @@ class HeldInterrupt:
     """Within it, a first Ctrl-C only sets `pending`, and is passed on when leaving. A second is
     not held. A program's own handler is left alone."""
 
+    def __init__(self, wanted: bool = True) -> None:
+        self._holds = wanted and threading.current_thread() is threading.main_thread()
+
     def __enter__(self) -> Self:
         self.pending, self._handler = False, cast(Any, signal.getsignal(signal.SIGINT))
-        self._holds = threading.current_thread() is threading.main_thread() and (
-            self._handler is signal.default_int_handler or isinstance(self._handler, HeldInterrupt)
-        )
+        is_default = self._handler is signal.default_int_handler
+        self._holds &= is_default or isinstance(self._handler, HeldInterrupt)
         if self._holds:
             signal.signal(signal.SIGINT, self)
         return self

@@ -1,4 +1,4 @@
-"""How a feedback network's units depend on its input."""
+"""How a network's units depend on its input."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from deepity.backends.base import Array
 from deepity.errors import refuse
 from deepity.graphs.lesions import site_meant, units_meant
 from deepity.graphs.wiring import Wiring
+from deepity.rules.experiments import CHOSEN_UNITS, Score
 from deepity.rules.recurrent import programs
-from deepity.runtime.conditions import CallReader, attach
+from deepity.runtime.conditions import CallReader
 from deepity.runtime.inputs import Data
+from deepity.runtime.interventions import attach
 from deepity.runtime.samples import real_array
 
 
@@ -22,13 +24,7 @@ def input_gradients(
 ) -> dict[str, Array]:
     """For each input, flat samples or frames."""
     model, unroller = calls.model, calls.unroller
-    name, f = _scored(model.wiring, of)
-    refuse(
-        [port.what for port, _, _ in data.arrays if port.tokens],
-        "holds tokens, which have no gradient. Feed their embeddings to the rest of the network.",
-    )
-    if units is not None:
-        attach(data, "chosen/units", "units", _chosen(name, model.wiring, units, data.count))
+    name, f = read_score(model.wiring, data, of, units)
     batch = data.take()
     steps = (unroller.enough_steps if name in model.wiring.outputs else unroller.steps)(
         model, batch, steps
@@ -42,13 +38,22 @@ def input_gradients(
     return gradients
 
 
-def _scored(wiring: Wiring, of: Any) -> tuple[str, Any]:
-    """A node or an edge, and the function of it, if any."""
+def read_score(wiring: Wiring, data: Data, of: Any, units: Any) -> tuple[str, Score]:
+    """A node or an edge, and the function of it, if any. The chosen units join the data."""
+    refuse(
+        [port.what for port, _, _ in data.arrays if port.tokens],
+        "holds tokens, which have no gradient. Feed their embeddings to the rest of the network.",
+    )
     is_pair = isinstance(of, tuple) and len(of) == 2 and callable(of[1])
     name, f = of if is_pair else (None, of) if callable(of) else (of, None)
-    if name is None and len(wiring.outputs) > 1:
-        raise ValueError(f"of= must name one of {list(wiring.outputs)}, or another node.")
-    return site_meant(wiring, wiring.outputs[0] if name is None else name), f
+    if name is None and len(wiring.outputs) != 1:
+        raise ValueError(
+            f"of= must name a node or an edge, since the outputs are {wiring.outputs}."
+        )
+    name = site_meant(wiring, wiring.outputs[0] if name is None else name)
+    if units is not None:
+        attach(data, CHOSEN_UNITS, "units", _chosen(name, wiring, units, data.count))
+    return name, f
 
 
 def _chosen(name: str, wiring: Wiring, units: Any, count: int) -> Array:

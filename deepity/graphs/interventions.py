@@ -72,6 +72,11 @@ class Change(NamedTuple):
         return ops.where(is_chosen, KINDS[self.kind].changed(x, value), x)
 
 
+def intervention_arguments(arguments: Iterable[str]) -> tuple[str, ...]:
+    roles = ("value/", "units/", "window/")
+    return tuple(name for name in arguments if name.removeprefix("frames/").startswith(roles))
+
+
 def changes_in(arguments: Iterable[str]) -> dict[str, list[Change]]:
     """For each node or edge, those that a call with these arguments makes, in order."""
     changes: dict[str, list[Change]] = {}

@@ -67,6 +67,13 @@ def site_meant(wiring: Wiring, given: Any) -> str:
     return first
 
 
+def watched_sites(wiring: Wiring, nodes: Any) -> dict[Any, str]:
+    """The node or edge that each name means, for one name, a list of them, or "all"."""
+    if nodes == "all" and nodes not in wiring.shapes:
+        nodes = [*wiring.nodes, *wiring.memories, *wiring.edges]
+    return {x: site_meant(wiring, x) for x in ([nodes] if isinstance(nodes, str) else nodes)}
+
+
 def units_meant(name: str, shape: Shape, units: Any) -> NDArray[np.int64]:
     """The flat places of `sample[units]`, in its shape. None stands for all."""
     places = np.arange(math.prod(shape)).reshape(shape)

@@ -18,8 +18,7 @@ from deepity.graphs.dynamics import cells_in, memories_of, own_parameters
 from deepity.graphs.graph import Edge, Graph
 from deepity.graphs.parts import changeable, fingerprint, refuse_reuse
 from deepity.graphs.shapes import probe
-from deepity.graphs.signals import Read as Read
-from deepity.graphs.signals import Signals
+from deepity.graphs.signals import Read, Signals
 from deepity.graphs.splitters import Item, Merger
 from deepity.layers.base import Parameter
 from deepity.layers.shared import SharedParameter
@@ -159,16 +158,10 @@ class Wiring:
         return [edge for edge in self.edges_behind(name, error) if self.nodes[edge.source].state]
 
     def drive(
-        self,
-        name: str,
-        read: Read,
-        weights: Mapping[str, Tensor],
-        error: str | None = None,
-        context: Context | None = None,
+        self, name: str, read: Read, weights: Mapping[str, Tensor], error: str | None = None
     ) -> Tensor:
         """A node's merged incoming edges, and then its activation."""
-        signals = Signals(self, read, weights, context=context)
-        return signals.intact(name, signals.drive(name, error))
+        return Signals(self, read, weights).drive(name, error)
 
     def _forward_order(self) -> list[str]:
         """Topological along the forward edges, with ties as declared."""

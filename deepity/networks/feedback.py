@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 import numpy as np
@@ -16,7 +17,7 @@ from deepity.analysis.sensitivities import input_gradients
 from deepity.backends.base import Array
 from deepity.checkpoints.values import built_in
 from deepity.errors import aliased_steps, whole_number
-from deepity.graphs.lesions import site_meant
+from deepity.graphs.lesions import watched_sites
 from deepity.graphs.sequences import INPUT, stream_shapes
 from deepity.graphs.splitters import Item
 from deepity.networks.network import Network
@@ -107,7 +108,8 @@ class FeedbackNet(Network[FeedbackModel]):
 
         `nodes` picks other nodes or edges to return: one name, or for a dict, a list or "all".
         """
-        watched, is_alone = self._watched(nodes)
+        watched = watched_sites(self.wiring, nodes or self.wiring.outputs)
+        is_alone = nodes is None or (isinstance(nodes, str) and nodes in watched)
         data = self._calls.query(marked_inputs(X, sequence), steps, **conditions)
         results = self._records(data, steps, tuple(watched.values()), bool(return_state))
         frames = {key: self._shaped(data, results[f"record/{x}"], x) for key, x in watched.items()}
@@ -124,7 +126,7 @@ class FeedbackNet(Network[FeedbackModel]):
         **conditions: Unpack[Conditions],
     ) -> xr.Dataset:
         """What `run` gives, as an `xarray.Dataset` with named axes. It needs the extra `xarray`."""
-        watched, _ = self._watched(nodes)
+        watched = watched_sites(self.wiring, nodes)
         frames = self.run(X, steps, sequence=sequence, nodes=list(watched), **conditions)
         return dataset(self.wiring, watched, frames)
 
@@ -137,11 +139,8 @@ class FeedbackNet(Network[FeedbackModel]):
         **conditions: Unpack[Conditions],
     ) -> Any:
         """The output after the last timestep, with no noise: probabilities, under cross-entropy."""
-        inputs, reader = marked_inputs(X, sequence), self._reader
-        if not conditions:
-            return self._predict(inputs, steps)
-        data = self._calls.query(inputs, steps, **conditions)
-        return data.gathered(self._outputs, steps, reader.outputs, reader.chunk_size)
+        read = partial(self._calls.query, steps=steps, **conditions) if conditions else None
+        return self._predict(marked_inputs(X, sequence), steps, read)
 
     def _outputs(self, batch: Batch, steps: int | None = None) -> dict[str, Array]:
         model = self._model
@@ -165,14 +164,6 @@ class FeedbackNet(Network[FeedbackModel]):
             start = np.zeros((1, *later.shape[1:])) + pushes.get(name, 0.0)
             history[name] = np.concatenate([start, later])
         return history
-
-    def _watched(self, nodes: Any) -> tuple[dict[Any, str], bool]:
-        """What each of these names means, and whether one alone is to be returned bare."""
-        wiring = self.wiring
-        if nodes == "all" and nodes not in wiring.shapes:
-            nodes = [*wiring.nodes, *wiring.memories, *wiring.edges]
-        names = [nodes] if isinstance(nodes, str) else nodes or wiring.outputs
-        return {x: site_meant(wiring, x) for x in names}, nodes is None or isinstance(nodes, str)
 
     def _records(self, data: Data, steps: int | None, watched: tuple[str, ...], ends: bool) -> Any:
         model, unroller, batch = self._model, self._unroller, data.take()

@@ -291,12 +291,12 @@ class Network(ABC, Generic[M]):
             settings,
         )
 
-    def _predict(self, X: Any, steps: int | None) -> Any:
-        reader = self._reader
+    def _predict(self, X: Any, steps: int | None, read: Callable[..., Any] | None = None) -> Any:
+        reader, read = self._reader, read or self._reader.data
         how = self._outputs, steps, reader.outputs, reader.chunk_size
         if type(X) is np.ndarray or not comes_in_batches(X):
-            return reader.data(X).gathered(*how)
-        return joined(lambda x: x.gathered(*how), reader.data, X, self._classes, reader.chunk_size)
+            return read(X).gathered(*how)
+        return joined(lambda x: x.gathered(*how), read, X, self._classes, reader.chunk_size)
 
     # Information flow
 

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deepity.analysis.diagnosis import Diagnosis, diagnosis, measurements
+from deepity.analysis.recording import dataset
+from deepity.analysis.sensitivities import read_score
 from deepity.backends.base import Array
 from deepity.checkpoints.values import built_in
 from deepity.compiler.trace.batch import HASH_RANGE
 from deepity.errors import aliased_steps, real_number, refuse, whole_number
+from deepity.graphs.lesions import watched_sites
 from deepity.networks.network import Network
 from deepity.rules.energies import CrossEntropy
+from deepity.rules.experiments import Changes
 from deepity.rules.options import SETTLING_OPTIONS, PCOptions
 from deepity.rules.pc import programs
 from deepity.rules.pc.model import PCModel, Query
 from deepity.rules.terms import TermKey
 from deepity.runtime.executor import Recipe
-from deepity.runtime.inputs import Batch, Data, sample_count
+from deepity.runtime.inputs import Batch, Data, by_node, sample_count
+from deepity.runtime.interventions import add_to_settling
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.rate import Call, RateController, RateState
 from deepity.runtime.sample_weights import add_weights
 from deepity.runtime.settled import Settled, settled_from
+from deepity.training.fit import History, fit
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 STEP_CAP = 1000  # for a query that runs until it has settled
 
@@ -148,6 +158,7 @@ class PCN(Network[PCModel]):
         steps: int | None = None,
         *,
         sample_weight: Any = None,
+        interventions: Any = (),
         inference_steps: int | None = None,
     ) -> float:
         """Settle, update the weights, and return the settled energy averaged over the batch.
@@ -158,8 +169,8 @@ class PCN(Network[PCModel]):
         if inference_steps is not None:
             steps = aliased_steps(steps, inference_steps)
         data = self._reader.data(X, Y, True)
-        if sample_weight is not None:
-            add_weights(data, sample_weight)
+        if sample_weight is not None or interventions:
+            add_weights(self._intervened(data, interventions, steps), sample_weight)
         return self._update(data.take(), steps, None)
 
     def gradients(
@@ -170,12 +181,14 @@ class PCN(Network[PCModel]):
         rule: str | None = None,
         *,
         sample_weight: Any = None,
+        interventions: Any = (),
     ) -> dict[str, NDArray[Any]]:
         """What `train_step` would hand the optimiser, keyed like `state_dict`.
 
         `rule` is "pc" or "backprop", whichever the network itself is trained by.
         """
-        batch, model = add_weights(self._reader.data(X, Y, True), sample_weight).take(), self._model
+        data = self._intervened(self._reader.data(X, Y, True), interventions, steps)
+        batch, model = add_weights(data, sample_weight).take(), self._model
         trained = model.under(rule)
         refuse(
             trained.options.chosen("use_ipc") + trained.options.chosen_direct,
@@ -189,6 +202,28 @@ class PCN(Network[PCModel]):
         # Gradients by the network's own rule are part of training, and keep its rate up to date.
         call = Call(model, recipe, query, batch, steps, self._reader.labels.copy, reads_errors=True)
         return self._executor.gradients_in(self._rate.train(call))
+
+    def fit(
+        self,
+        X: Any,
+        Y: Any = None,
+        epochs: int = 1,
+        steps: int | None = None,
+        *args: Any,
+        interventions: Any = (),
+        **options: Any,
+    ) -> History:
+        """`Network.fit`, with `interventions` in each training step, and none in validation."""
+
+        def read(x: Any, y: Any = None, to_learn: bool = False, whose: str = "") -> Data:
+            data = self._reader.data(x, y, to_learn, whose)
+            return data if whose else self._intervened(data, interventions, steps)
+
+        return fit(self._trainee(read), X, Y, epochs, steps, *args, **options)
+
+    def _intervened(self, data: Data, interventions: Any, steps: int | None) -> Data:
+        model = self._model
+        return add_to_settling(data, model, interventions, model.under("pc").training_steps(steps))
 
     def diagnose(self, X: Any, Y: Any = None, steps: int | None = None) -> Diagnosis:
         """Each layer's energy, gradient size, dead units, distance from equilibrium, angle to
@@ -222,12 +257,45 @@ class PCN(Network[PCModel]):
 
     # Queries
 
-    def predict(self, X: Any, steps: int | None = None) -> Any:
+    def predict(self, X: Any, steps: int | None = None, *, interventions: Any = ()) -> Any:
         """The settled output, or a dict of them: probabilities, under cross-entropy.
 
         Without `steps` it runs until settled, for 1,000 steps at most. It adds no noise.
         """
-        return self._predict(X, steps)
+        if not interventions:
+            return self._predict(X, steps)
+        return self._predict(X, steps, lambda x, y=None: self._read(x, interventions, steps))
+
+    def input_gradients(
+        self,
+        X: Any,
+        steps: int | None = None,
+        *,
+        of: Any = None,
+        units: Any = None,
+        interventions: Any = (),
+    ) -> Any:
+        """As `FeedbackNet.input_gradients`, back through the steps that `predict` would settle."""
+        model, data = self._model, self._read(X, interventions, steps)
+        name, f = read_score(model.wiring, data, of, units)
+
+        def slopes(batch: Batch, steps: int | None) -> dict[str, Array]:
+            call = self._prediction(batch, steps)
+            if steps is None and call.steps:
+                taken = self._rate.query(
+                    replace(call, recipe=(programs.everything_settled, call.query, False))
+                )
+                call.steps = int(taken["steps"].max())
+            query = call.query._replace(stop_early=False)
+            recipe = programs.input_gradients, query, name, f, units is not None, call.steps > 0
+            return self._rate.query(replace(call, recipe=recipe, query=query))
+
+        ports = [x._replace(key=f"gradient/{x.node}") for x in self._reader.inputs]
+        return data.gathered(slopes, steps, ports, self._reader.chunk_size)
+
+    def _read(self, X: Any, interventions: Any, steps: int | None) -> Data:
+        steps = None if steps is None else _query_steps(steps)
+        return add_to_settling(self._reader.data(X), self._model, interventions, steps)
 
     def generate(self, Y: Any, steps: int | None = None, seed: int | None = None) -> Any:
         """The input, or a dict of them, that the network settles on with its output held at Y.
@@ -238,7 +306,9 @@ class PCN(Network[PCModel]):
         query = Query(wiring.outputs, sweep=True, stop_early=self._stops_early(steps, None))
 
         def inputs(chunk: Batch, steps: int) -> dict[str, Array]:
-            return self._states(query, self._seeded(chunk, rng), wiring.inputs, steps)
+            return self._rate.query(
+                self._states(query, self._seeded(chunk, rng), wiring.inputs, steps)
+            )
 
         data = reader.empty()
         for port, y in reader.ports("Y", Y):
@@ -280,6 +350,9 @@ class PCN(Network[PCModel]):
         learn: bool = False,
         batch: int | None = None,
         seed: int | None = None,
+        *,
+        interventions: Any = (),
+        nodes: str | Sequence[str] = (),
     ) -> Settled:
         """Hold the nodes in `clamp` and settle the rest, starting any in `start` from there.
 
@@ -288,6 +361,7 @@ class PCN(Network[PCModel]):
         or less for small data, for 1,000 steps at most.
         With `learn`, the weights are updated afterwards. For sampling,
         `batch` is the number of rows, which repeats a single one, and `seed` fixes the noise.
+        `nodes` names junctions and edges to report among the states, or is "all".
         """
         start = {} if start is None else start
         data, arrays = self._reader.by_role({"clamp": clamp, "start": start}, batch, learn)
@@ -297,8 +371,37 @@ class PCN(Network[PCModel]):
         mask = mask or {}
         names = tuple(clamp), tuple(mask), tuple(start)
         query = Query.for_settling(*names, self._stops_early(steps, tol), bool(record))
+        if interventions or nodes:
+            added, count = self._reader.empty(), None if query.stop_early else _query_steps(steps)
+            added.count, added.is_single = sample_count(arrays), False
+            arrays |= add_to_settling(added, self._model, interventions, count).take()
+            sites = watched_sites(self.wiring, nodes).values()
+            watched = tuple(name for name in sites if name not in self.wiring.states)
+            query = query.with_interventions(arrays)._replace(watched=watched)
         tol = None if tol is None else real_number("tol", tol)
         return self._settled(query, data, arrays, steps, seed, tol, bool(learn))
+
+    def record(
+        self,
+        clamp: Any,
+        steps: int | None = None,
+        *,
+        nodes: str | Sequence[str] = "all",
+        **options: Any,
+    ) -> xr.Dataset:
+        """`settle`'s history as an `xarray.Dataset`, whose step 0 is the start. `clamp` may be X.
+
+        With "all", each error is there too, as "<node>.error". It needs the extra `xarray`.
+        """
+        if not isinstance(clamp, Mapping):
+            clamp = by_node("clamp", clamp, self.wiring.inputs)
+        settled = self.settle(clamp, steps, record=True, nodes=nodes, **options)
+        sites = watched_sites(self.wiring, nodes)
+        frames = {key: settled.history[name] for key, name in sites.items()}
+        for term in self._model.terms if nodes == "all" else ():
+            key = ".".join(filter(None, (term.node, term.error, "error")))
+            sites[key], frames[key] = term.node, settled.error_history[term.key]
+        return dataset(self.wiring, sites, frames)
 
     def _history(
         self, clamp: Mapping[str, Any], steps: int, disturbance: Mapping[str, Any], seed: int
@@ -308,24 +411,28 @@ class PCN(Network[PCModel]):
         return self._settled(query, data, batch, steps, seed).history
 
     def _outputs(self, batch: Batch, steps: int | None = None) -> dict[str, Array]:
+        return self._rate.query(self._prediction(batch, steps))
+
+    def _prediction(self, batch: Batch, steps: int | None) -> Call:
         model = self._model
         query, steps = model.prediction[steps is None], _query_steps(steps)
+        if len(batch) > len(query.clamped):
+            query = query.with_interventions(batch)
         if steps < model.steps_to_predict:
             raise ValueError(
                 f"The input needs {model.steps_to_predict} steps to reach the output on the "
                 f"{model.schedule.name} schedule, so steps={steps} could only give a guess."
             )
-        steps = 0 if model.forward_pass_is_settled else steps
+        if model.forward_pass_is_settled and not (
+            query.intervened and Changes(query.intervened).pushes(model.wiring.states)
+        ):
+            steps = 0
         batch = self._rate.with_fixed_noise(model, batch)
         return self._states(query, batch, model.wiring.outputs, steps)
 
-    def _states(
-        self, query: Query, batch: Batch, names: tuple[str, ...], steps: int
-    ) -> dict[str, Array]:
+    def _states(self, query: Query, batch: Batch, names: tuple[str, ...], steps: int) -> Call:
         recipe = programs.settled_states if steps else programs.starting_states, query, names
-        return self._rate.query(
-            Call(self._model, recipe, query, batch, steps, self._reader.labels.copy)
-        )
+        return Call(self._model, recipe, query, batch, steps, self._reader.labels.copy)
 
     def _noiseless(
         self, recipe: Recipe, query: Query, batch: Batch, steps: int
@@ -362,7 +469,7 @@ class PCN(Network[PCModel]):
         call = Call(model, recipe, query, batch, steps, lambda: data.labels, tol, None, True)
         results = self._rate.train(call) if learn else self._rate.query(call)
         self._executor.is_trained |= learn
-        return settled_from(results, data.returned, model.wiring, model.terms, steps)
+        return settled_from(results, data.returned, model.wiring, model.terms, steps, query.watched)
 
     def _seeded(self, batch: Batch, rng: np.random.Generator | None) -> Batch:
         """The batch with its noise drawn: by `rng`, or else from the network's own stream."""

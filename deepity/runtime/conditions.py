@@ -12,17 +12,16 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deepity.backends.base import Array
 from deepity.errors import one_of, refuse, whole_number
-from deepity.graphs.interventions import KINDS, Change, Intervention
-from deepity.graphs.lesions import sites_meant, units_meant
+from deepity.graphs.interventions import Intervention
 from deepity.graphs.wiring import Wiring
+from deepity.rules.arguments import frames_key
 from deepity.rules.energies import CrossEntropy
-from deepity.rules.recurrent.arguments import frames_key
 from deepity.rules.recurrent.model import FeedbackModel
 from deepity.runtime.inputs import Data
+from deepity.runtime.interventions import add_interventions, attach
 from deepity.runtime.masks import require_whole_distributions, target_mask
 from deepity.runtime.reader import Reader
 from deepity.runtime.sample_weights import add_weights
@@ -127,9 +126,7 @@ class CallReader:
             self.add_state(data, state)
         for name, output in _looped(wiring, closed_loop).items():
             _close_loop(data, wiring.inputs.index(name), output, steps)
-        is_listed = isinstance(interventions, list | tuple | None)
-        for number, each in enumerate(interventions or () if is_listed else [interventions]):
-            _add_intervention(data, wiring, number, each, steps)
+        add_interventions(data, wiring, interventions, steps)
 
     def _masked(self, data: Data, port: Port, y: Any, values: Any, steps: Any) -> Any:
         """The target with something harmless wherever it is not to be read."""
@@ -153,16 +150,6 @@ class CallReader:
                 array = np.where(kept, array.reshape(*rows, -1), harmless).reshape(array.shape)
                 break
         return Frames(array) if has_frames else array
-
-
-def attach(data: Data, key: str, what: str, array: NDArray[Any]) -> None:
-    """Add flat samples, or frames of them. One sample serves for all, and one frame is held."""
-    if array.ndim == 3 and len(array) == 1:
-        array = array[0]
-    every = np.broadcast_to(array, (*array.shape[:-2], data.count, array.shape[-1]))
-    is_single = data.is_single
-    data.add(Port(key, what, key, array.shape[-1:]), Frames(every) if array.ndim == 3 else every)
-    data.is_single = is_single
 
 
 def _masks_by_node(mask: Any, scored: list[str]) -> Mapping[str, Any]:
@@ -210,51 +197,3 @@ def _close_loop(data: Data, number: int, output: str, steps: int) -> None:
     attach(
         data, f"loop/{number}/{output}", "closed_loop", np.arange(steps).reshape(-1, 1, 1) >= given
     )
-
-
-def _add_intervention(data: Data, wiring: Wiring, number: int, given: Any, steps: int) -> None:
-    if type(given) not in KINDS.values():
-        raise TypeError(f"interventions must be a list of {', '.join(KINDS)}, not of {given!r}.")
-    what, value = repr(given), real_array(f"The value of {given!r}", given.value)
-    if not np.isfinite(value).all():
-        raise ValueError(f"The value of {what} has a NaN or an infinity.")
-    for site in sites_meant(wiring, given.node):
-        shape, change = wiring.shapes[site], Change(number, type(given).__name__, site)
-        places = units_meant(site, shape, given.units)
-        full = (steps, data.count, *places.shape)
-        aligned = (1,) * (len(full) - value.ndim) + value.shape
-        if data.is_single and aligned[0] == 1:  # it has no batch axis, like the input
-            aligned = (aligned[1], 1, *aligned[2:])
-        if len(aligned) > len(full) or any(
-            a not in (1, n) for a, n in zip(aligned, full, strict=True)
-        ):
-            raise ValueError(
-                f"The value of {what} has shape {value.shape}, which does not broadcast to "
-                f"{full}: the call's timesteps, its rows, and the units chosen."
-            )
-        values, units = (np.zeros((*lead, math.prod(shape))) for lead in (aligned[:2], (1,)))
-        values[:, :, places], units[:, places] = value.reshape(aligned), 1
-        window = _window(what, given.at, steps).reshape(-1, 1, 1)
-        for role, array in (("value", values), ("units", units), ("window", window)):
-            attach(data, change.argument(role), what, array)
-
-
-def _window(what: str, at: Any, steps: int) -> NDArray[np.bool_]:
-    """True at these timesteps. A window may run past the end, so long as it begins before."""
-    if isinstance(at, tuple) and len(at) == 2:
-        raise ValueError(f"at={at} of {what} is ambiguous. Write range{at}, or {list(at)}.")
-    window = np.zeros(max(steps, 1), bool)
-    if at is None or isinstance(at, slice):
-        at = at or slice(None)
-        chosen = np.append(np.arange(steps)[at], np.arange(steps, (at.start or 0) + 1)[-1:])
-    else:
-        chosen = real_array(f"at= of {what}", list(at) if isinstance(at, set) else at).ravel()
-    if chosen.dtype == bool and len(chosen) == steps:
-        chosen = np.flatnonzero(chosen)
-    if chosen.size and chosen.dtype.kind not in "iu":
-        raise ValueError(f"at= of {what} must be timesteps, or {steps} booleans, not {at!r}.")
-    within = chosen[(chosen >= -steps) & (chosen < steps)].astype(int)
-    if steps and chosen.size and not within.size:
-        raise ValueError(f"{what} acts at={at!r}, but this call's timesteps are 0 to {steps - 1}.")
-    window[within] = True
-    return window

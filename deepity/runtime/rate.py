@@ -204,6 +204,7 @@ class RateController:
     ) -> tuple[float, str | None]:
         """The sharpest curvature where this query starts; and if asked, its main node."""
         query = Query(*call.query[:3], sweep=call.query.sweep, is_training=call.query.is_training)
+        query = query._replace(intervened=call.query.intervened)
         if not call.model.has_free_states(query):
             return 0.0, None
         recipe = sharpest_curvature, query, located

@@ -40,12 +40,13 @@ def settled_from(
     wiring: Wiring,
     terms: Sequence[Term],
     steps: int,
+    watched: Sequence[str] = (),
 ) -> Settled:
     """`returned` turns one of the program's results into an array for the user."""
     steps = int(returned(results["steps"]).max()) if "steps" in results else steps
     states, errors, energies = {}, {}, {}
-    for name in wiring.states:
-        states[name] = shaped(returned(results["state/" + name]), wiring.nodes[name].shape)
+    for name in (*wiring.states, *watched):
+        states[name] = shaped(returned(results["state/" + name]), wiring.shapes[name])
     for index, term in enumerate(terms):
         errors[term.key] = shaped(returned(results[f"error/{index}"]), states[term.node].shape[1:])
         energies[term.key] = returned(results[f"energy/{index}"]).ravel()

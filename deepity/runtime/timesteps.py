@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from deepity.backends.base import Array
 from deepity.errors import DivergenceError, whole_number
+from deepity.rules.arguments import TRAINING, frames_key, is_carried
 from deepity.rules.recurrent import programs
-from deepity.rules.recurrent.arguments import TRAINING, frames_key, is_carried
 from deepity.rules.recurrent.model import EVERY_STEP, FeedbackModel
 from deepity.runtime.executor import Executor, Recipe, Variables
 from deepity.runtime.inputs import Batch, require_finite, sample_count

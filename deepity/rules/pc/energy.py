@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Self
 
 from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import per_batch, per_sample, spread, total, zero_samples
+from deepity.compiler.trace.batch import (
+    argument,
+    per_batch,
+    per_sample,
+    spread,
+    total,
+    zero_samples,
+)
 from deepity.compiler.trace.context import Context
+from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Schedule
-from deepity.graphs.wiring import Read, Wiring
+from deepity.graphs.signals import Read, Signals
+from deepity.graphs.wiring import Wiring
+from deepity.rules.experiments import Changes
 from deepity.rules.terms import Term
 
 
@@ -38,6 +48,8 @@ class NetworkEnergy:
     # The edges that read a fixed value in place of their source's state.
     fixed_reads: Mapping[str, Tensor] = field(default_factory=dict)
     context: Context = field(default_factory=Context)
+    changed: Changes = field(default_factory=Changes)
+    watched: Sequence[str] = ()  # the junctions and edges to report beside the states
 
     @property
     def free(self) -> list[str]:
@@ -75,10 +87,18 @@ class NetworkEnergy:
 
         return read
 
+    def signals(self, read: Read) -> Signals:
+        return Signals(self.wiring, read, self._multiplied, None, self.changed, self.context)
+
+    def value(self, name: str, states: Tensors) -> Tensor:
+        """Of a state, a junction or an edge."""
+        return states[name] if name in states else self.signals(self.reader(states)).value(name)
+
     def drive(self, term: Term, read: Read) -> Tensor:
         if not term.reads:
             return zero_samples(self.wiring.nodes[term.node].shape)
-        drive = self.wiring.drive(term.node, read, self._multiplied, term.error, self.context)
+        signals = self.signals(read)
+        drive = signals.intact(term.node, signals.drive(term.node, term.error))
         return drive if term.skip is None else drive + read(term.skip)
 
     def prediction(self, term: Term, read: Read) -> Tensor:
@@ -171,6 +191,22 @@ class NetworkEnergy:
             if name in self.followers:
                 pulls[name] = self.followed(name, position) - position[name]
         return {name: self.holding(name, ops.zeros_like(x), x) for name, x in pulls.items()}
+
+    def during(self, loop: Scan, position: Tensors) -> tuple[Self, Tensors]:
+        """The energy and the clamps within a step, where timed interventions act too."""
+        changed, fixed = self.changed.within(loop), set(self.clamped).difference(self.free)
+        clamps = {name: changed.timed(name, x) for name, x in position.items() if name in fixed}
+        return replace(self, changed=changed), position | clamps
+
+    def unopposed(self, position: Tensors, pulls: Tensors) -> Iterator[Tensor]:
+        """The pulls, less what interventions undo of a step along them."""
+        rate = argument("inference_rate")
+        for name, pull in pulls.items():
+            if name in self.changed:
+                length = 1.0 if name in self.followers else rate * self.mobility(name)
+                moved = self.changed(name, position[name] + length * pull)
+                pull = self.holding(name, ops.zeros_like(pull), (moved - position[name]) / length)
+            yield pull
 
     def followed(self, name: str, position: Tensors) -> Tensor:
         """A follower's prediction."""

@@ -179,6 +179,6 @@ def _without_label_leaks(model: PCModel, query: Query) -> tuple[NetworkEnergy, T
     ]
     if not leaks:
         return energy, 1.0
-    guess = model.outcome(Query(wiring.inputs, noisy=False, is_training=True))
+    guess = model.outcome(query._replace(clamped=wiring.inputs, noisy=False, keeps_changes=False))
     reads = {edge.name: guess.settling.states[edge.source] for edge in leaks}
     return replace(energy, fixed_reads=reads), guess.is_valid

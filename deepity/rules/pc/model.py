@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.errors import refuse, whole_number
 from deepity.graphs.graph import Edge
+from deepity.graphs.interventions import intervention_arguments
 from deepity.layers.base import Parameter
 from deepity.rules.model import Model
 from deepity.rules.options import PCOptions, distribution
@@ -27,6 +28,7 @@ from deepity.rules.pc.depth import mu_pc_multipliers, with_skips
 from deepity.rules.pc.direct_feedback import DirectFeedback
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.error_based import ErrorBasedEnergy
+from deepity.rules.pc.experiments import checked_changes
 from deepity.rules.pc.modifiers import Delays, Langevin, Modifier, Momentum
 from deepity.rules.pc.precisions import learned_precision, precision_names
 from deepity.rules.pc.reach import (
@@ -62,6 +64,8 @@ class Query(NamedTuple):
     weighted: bool = False  # each sample counts by its "weight"
     is_training: bool = False  # as layers see it
     keeps_changes: bool = False  # to full precision, and Adam is told each error's scale
+    intervened: tuple[str, ...] = ()  # the arguments of its interventions
+    watched: tuple[str, ...] = ()  # the junctions and edges to report
 
     @staticmethod
     @lru_cache
@@ -83,7 +87,11 @@ class Query(NamedTuple):
     @lru_cache
     def for_training(arguments: tuple[str, ...]) -> Query:
         clamped = tuple(x.removeprefix("clamp/") for x in arguments if x.startswith("clamp/"))
-        return Query(clamped, weighted="weight" in arguments, is_training=True)
+        query = Query(clamped, weighted="weight" in arguments, is_training=True)
+        return query.with_interventions(arguments)
+
+    def with_interventions(self, arguments: Iterable[str]) -> Query:
+        return self._replace(intervened=intervention_arguments(arguments))
 
 
 @dataclass(frozen=True)
@@ -280,6 +288,8 @@ class PCModel(Model[PCOptions]):
             sample_weight=samples("weight", ()) if query.weighted else 1.0,
             multipliers=self.multipliers,
             context=Context(query.is_training),
+            changed=checked_changes(self, query),
+            watched=query.watched,
             carriers={k: variable(name, weights[k].dims) for k, name in self.carrier_names.items()},
             log_precisions={
                 term: variable(name, wiring.nodes[term.node].shape)
@@ -325,7 +335,7 @@ class PCModel(Model[PCOptions]):
             query.keeps_changes,
         )
         before = energy.cost(start)
-        if disturbance:
+        if disturbance or energy.changed.pushes(self.wiring.states):
             limit = before + math.inf  # the push is the caller's, and may be of any size
         elif self._descends(energy) and all(modifier.descends for modifier in modifiers):
             limit = before + abs(before) + DESCENT_SLACK

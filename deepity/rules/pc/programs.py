@@ -9,7 +9,9 @@ from deepity.compiler.ir.program import Program
 from deepity.compiler.trace.batch import are_finite
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Tensors
+from deepity.rules.experiments import Score
 from deepity.rules.pc.curvature import curvature
+from deepity.rules.pc.experiments import input_slopes
 from deepity.rules.pc.learning import settled_update, training_update
 from deepity.rules.pc.model import Outcome, PCModel, Query
 from deepity.rules.pc.settling import observed
@@ -63,6 +65,18 @@ def everything_settled(model: PCModel, query: Query, learn: bool) -> Program:
     if learn:
         return settled_update(model, query, outcome).applied(results)
     return _checked(model, query, outcome, results)
+
+
+def input_gradients(
+    model: PCModel, query: Query, name: str, f: Score, has_units: bool, settles: bool
+) -> Program:
+    if settles:
+        outcome = model.outcome(query)
+        value = outcome.settling.energy.value(name, outcome.settling.states)
+        return _checked(model, query, outcome, input_slopes(model, value, f, has_units))
+    energy = model.energy(query)
+    slopes = input_slopes(model, energy.value(name, model.start(energy, query)), f, has_units)
+    return program_of(slopes | {"invalid": 1 - model.is_usable(query)})
 
 
 def _checked(model: PCModel, query: Query, outcome: Outcome, results: Tensors) -> Program:

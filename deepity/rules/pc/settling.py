@@ -67,6 +67,7 @@ def settle(
     counters: dict[Hashable, Tensor] = {_RUNNING: zero_samples(()) + 1, _STEPS: zero_samples(())}
     carried = loop.carry(packed(first, memories) | counters)
     seen, position, recalled = unpacked(carried)
+    seen, position = seen.during(loop, position)
     scoring, states = seen.at(position)
     watched = observed(scoring, states) if record else {}
     records = {key: loop.record(x.reshape(None, -1)) for key, x in watched.items()}
@@ -80,19 +81,20 @@ def settle(
     taken = carried[_STEPS] + running
     if least_steps is not None:
         following = {k: ops.where(spread(running, x), x, carried[k]) for k, x in following.items()}
-        running = running & (_exceeds(tol, pulls.values()) | (taken < least_steps))
+        running = running & (_exceeds(tol, seen.unopposed(position, pulls)) | (taken < least_steps))
     following |= {_RUNNING: running, _STEPS: taken}
     final = loop.close(following, None if least_steps is None else running)
 
     seen, position, recalled = unpacked(final)
     pulls = seen.descent(position, seen.free)
-    unsettled = _exceeds(tol, pulls.values()) if least_steps is None else final[_RUNNING]
+    remaining = seen.unopposed(position, pulls)
+    unsettled = _exceeds(tol, remaining) if least_steps is None else final[_RUNNING]
     return Settling(*seen.at(position), pulls, final[_STEPS], 1 - unsettled, records, recalled)
 
 
 def observed(energy: NetworkEnergy, states: Tensors) -> Tensors:
     """Each "state/<node>", and each term's "error/<number>" and "energy/<number>"."""
-    values = {f"state/{name}": x for name, x in states.items()}
+    values = {f"state/{name}": energy.value(name, states) for name in (*states, *energy.watched)}
     for index, term in enumerate(energy.terms):
         values[f"error/{index}"] = energy.error(term, states)
         values[f"energy/{index}"] = energy.total(states, [term])
@@ -119,7 +121,7 @@ def _sweep(
                 for modifier, step in modifiers:
                     displacement = modifier.move(step, name, displacement)
                 value = position[name] + displacement
-            value = value + disturbance.get(name, 0.0)
+            value = energy.changed(name, value + disturbance.get(name, 0.0))
             moved[name] = energy.holding(name, position[name], value)
         position = position | moved
     return position, pulls

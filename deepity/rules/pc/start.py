@@ -34,6 +34,7 @@ def starting_states(
         )
         for name in wiring.states
     }
+    given = {name: energy.changed(name, x) for name, x in given.items()}
     states = dict(given)
 
     def read(edge: Edge) -> Tensor:
@@ -48,7 +49,7 @@ def starting_states(
             value = energy.prediction(leading[name], read)
         else:
             continue
-        states[name] = energy.holding(name, clamp.get(name), value)
+        states[name] = energy.changed(name, energy.holding(name, clamp.get(name), value))
     return states
 
 

@@ -25,10 +25,10 @@ from deepity.errors import one_of
 from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Influence
 from deepity.graphs.wiring import Wiring
+from deepity.rules.arguments import TRAINING, Arguments
 from deepity.rules.delays import Slot, slots_for
 from deepity.rules.model import Model, buffer_statistics
 from deepity.rules.options import Options
-from deepity.rules.recurrent.arguments import TRAINING, Arguments
 from deepity.rules.recurrent.checks import check_links, check_wiring
 from deepity.rules.recurrent.step import Slots, Step, starting_slots
 from deepity.rules.terms import Term, terms_of

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.ir.program import Program
-from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import argument, per_sample, samples, spread
+from deepity.compiler.trace.batch import argument, samples
 from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.rules.arguments import Arguments, frames_key
 from deepity.rules.delays import Slot
-from deepity.rules.recurrent.arguments import Arguments, frames_key
+from deepity.rules.experiments import CHOSEN_UNITS, Score, summed_score
 from deepity.rules.recurrent.model import FeedbackModel, Stride
 from deepity.rules.recurrent.step import Slots, Step
 
@@ -42,27 +40,17 @@ def records(model: FeedbackModel, given: Given, watched: tuple[str, ...], ends: 
     return _checked(model, given, results | (_named(final) if ends else {}))
 
 
-def input_gradients(
-    model: FeedbackModel, given: Given, name: str, f: Callable[[Tensor], Tensor] | None
-) -> Program:
-    """Of the sum of f(name) after step "last", or of its units that "chosen/units" marks."""
+def input_gradients(model: FeedbackModel, given: Given, name: str, f: Score) -> Program:
+    """Of the sum of f(name) after step "last", or of its units that are chosen."""
     carried, step = model.traced(given)
     arguments, x, shapes = step.arguments, step.value(name), model.wiring.shapes
-    is_last = spread(arguments.loop.step >= argument("last"), x)
-    # At the earlier steps f is given ones, since at zeros its gradient could be infinite.
-    score = x if f is None else f(ops.where(is_last, x, 1))
-    if not isinstance(score, Tensor) or not score.batched:
-        raise ValueError(f"The function in of= must give (batch, ...), not {score!r}.")
-    if "chosen/units" in given:
-        if score.dims != x.dims:
-            raise ValueError(f"units= needs a function that keeps the shape of {name!r}.")
-        score = score * samples("chosen/units", x.dims)
+    score = summed_score(x, f, CHOSEN_UNITS in given, arguments.loop.step >= argument("last"))
     unknowns = {}
     for node in model.wiring.inputs:
         unknowns[f"gradient/{node}"] = arguments.flat(f"clamp/{node}", shapes[node])
         if frames_key(node) in given and model.options.init == "forward":
             unknowns[f"opening/{node}"] = arguments.flat(f"opening/{node}", shapes[node])
-    slopes = model.through_time(carried, step, per_sample(spread(is_last, score) * score), unknowns)
+    slopes = model.through_time(carried, step, score, unknowns)
     arguments.loop.close(step.following)
     return _checked(model, given, slopes)
 

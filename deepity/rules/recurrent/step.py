@@ -19,10 +19,10 @@ from deepity.compiler.trace.batch import (
 from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.graph import Edge
-from deepity.graphs.interventions import changes_in
 from deepity.graphs.signals import Signals
+from deepity.rules.arguments import SAMPLE_WEIGHT, TRAINING, Arguments, frames_key
 from deepity.rules.delays import Slot, aged
-from deepity.rules.recurrent.arguments import SAMPLE_WEIGHT, TRAINING, Arguments, frames_key
+from deepity.rules.experiments import Changes
 from deepity.rules.recurrent.checks import has_link
 from deepity.rules.targets import misfits
 
@@ -54,11 +54,11 @@ class Step:
     def __init__(self, model: FeedbackModel, arguments: Arguments, stored: Slots) -> None:
         self.model, self.wiring = model, model.wiring
         self.arguments, self.stored, self.weights = arguments, stored, model.wiring.weights()
-        self.changes = changes_in(arguments.given)
+        self.changes = Changes(arguments.given, arguments.loop)
         self.timestep = arguments.loop.step + argument("start")
         self.context = Context(TRAINING in arguments, self.timestep)
         self.signals = Signals(
-            self.wiring, self._read, self.weights, self._before, self._changed, self.context
+            self.wiring, self._read, self.weights, self._before, self.changes, self.context
         )
         self.states: Tensors = {}
         for number, name in enumerate((*self.wiring.inputs, *model.schedule.order)):
@@ -92,7 +92,7 @@ class Step:
         target, masked = arguments.samples(f"clamp/{name}", node.shape), f"mask/{name}"
         mask = arguments.samples(masked, node.shape) if masked in arguments else 1.0
         is_altered = (
-            node.is_smoothed or node.noise_std or name in {*self.changes, *self.wiring.kept}
+            node.is_smoothed or node.noise_std or name in {*self.changes.by_site, *self.wiring.kept}
         )
         if is_altered and any(has_link(term.energy) for term in terms):
             raise ValueError(
@@ -132,16 +132,6 @@ class Step:
         if not std or "keys" not in self.arguments:
             return x
         return x + std * normal(x.dims, samples("keys", (2,)), self.timestep, stream)
-
-    def _changed(self, name: str, x: Tensor) -> Tensor:
-        arguments = self.arguments
-        for change in self.changes.get(name, ()):
-            value, units = (
-                arguments.samples(change.argument(r), x.dims) for r in ("value", "units")
-            )
-            window = arguments.factor(change.argument("window"), len(x.dims))
-            x = change.applied(x, value, units * window)
-        return x
 
     def _before(self, name: str) -> Tensor:
         return self.stored[Slot(name)]

@@ -1,4 +1,4 @@
-"""What a call gives a feedback network's program.
+"""The arrays that a call gives a program, for a feedback network and for interventions.
 
 "clamp/x" is held for every step and "frames/x" has a value for each, of which "opening/x" is the
 first. Any other argument that has a value for each step is "frames/<its name>".

@@ -1,0 +1,116 @@
+"""A call's interventions, as more arrays of its `Data`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.graphs.interventions import KINDS, Change, Scale
+from deepity.graphs.lesions import sites_meant, units_meant
+from deepity.graphs.wiring import Wiring
+from deepity.rules.pc.model import PCModel
+from deepity.runtime.inputs import Data
+from deepity.runtime.samples import Frames, Port, real_array
+
+
+def add_interventions(
+    data: Data, wiring: Wiring, interventions: Any, steps: int, always_timed: bool = True
+) -> None:
+    """Unless `always_timed`, one that is the same at every step gets no window."""
+    for number, given in enumerate(_listed(interventions)):
+        _add_intervention(data, wiring, number, given, steps, always_timed)
+
+
+def add_to_settling(data: Data, model: PCModel, interventions: Any, steps: int | None) -> Data:
+    """`steps` is None where samples stop once they have settled."""
+    for given in _listed(interventions):
+        if given.at is not None and steps is None:
+            raise ValueError(
+                f"at= of {given!r} needs steps= and no tol=, or settling may end first."
+            )
+        value = real_array(f"The value of {given!r}", given.value)
+        may_vary = given.at is not None or (value.ndim > 1 and len(value) == steps)
+        if isinstance(given, Scale) and may_vary and model.options.inference_rate is None:
+            sites = sites_meant(model.wiring, given.node)
+            if np.any(np.abs(value) > 1) and sites[0] not in model.wiring.states:
+                raise ValueError(
+                    f"{given!r} sharpens the energy in mid-call, where the automatic rate cannot "
+                    "follow it. Choose an inference_rate."
+                )
+    add_interventions(data, model.wiring, interventions, 1 if steps is None else steps, False)
+    return data
+
+
+def attach(data: Data, key: str, what: str, array: NDArray[Any]) -> None:
+    """Add flat samples, or frames of them. One sample serves for all, and one frame is held."""
+    if array.ndim == 3 and len(array) == 1:
+        array = array[0]
+    every = np.broadcast_to(array, (*array.shape[:-2], data.count, array.shape[-1]))
+    is_single = data.is_single
+    data.add(Port(key, what, key, array.shape[-1:]), Frames(every) if array.ndim == 3 else every)
+    data.is_single = is_single
+
+
+def _listed(interventions: Any) -> Any:
+    listed = (
+        interventions or () if isinstance(interventions, list | tuple | None) else [interventions]
+    )
+    for given in listed:
+        if type(given) not in KINDS.values():
+            raise TypeError(
+                f"interventions must be a list of {', '.join(KINDS)}, not of {given!r}."
+            )
+    return listed
+
+
+def _add_intervention(
+    data: Data, wiring: Wiring, number: int, given: Any, steps: int, always_timed: bool
+) -> None:
+    what, value = repr(given), real_array(f"The value of {given!r}", given.value)
+    if not np.isfinite(value).all():
+        raise ValueError(f"The value of {what} has a NaN or an infinity.")
+    for site in sites_meant(wiring, given.node):
+        shape, change = wiring.shapes[site], Change(number, type(given).__name__, site)
+        places = units_meant(site, shape, given.units)
+        full = (steps, data.count, *places.shape)
+        aligned = (1,) * (len(full) - value.ndim) + value.shape
+        if data.is_single and aligned[0] == 1:  # it has no batch axis, like the input
+            aligned = (aligned[1], 1, *aligned[2:])
+        if len(aligned) > len(full) or any(
+            a not in (1, n) for a, n in zip(aligned, full, strict=True)
+        ):
+            raise ValueError(
+                f"The value of {what} has shape {value.shape}, which does not broadcast to "
+                f"{full}: the call's timesteps, its rows, and the units chosen."
+            )
+        values, units = (np.zeros((*lead, math.prod(shape))) for lead in (aligned[:2], (1,)))
+        values[:, :, places], units[:, places] = value.reshape(aligned), 1
+        attach(data, change.argument("value"), what, values)
+        attach(data, change.argument("units"), what, units)
+        if always_timed or given.at is not None or len(values) > 1:
+            window = _window(what, given.at, steps).reshape(-1, 1, 1)
+            attach(data, change.argument("window"), what, window)
+
+
+def _window(what: str, at: Any, steps: int) -> NDArray[np.bool_]:
+    """True at these timesteps. A window may run past the end, so long as it begins before."""
+    if isinstance(at, tuple) and len(at) == 2:
+        raise ValueError(f"at={at} of {what} is ambiguous. Write range{at}, or {list(at)}.")
+    window = np.zeros(max(steps, 1), bool)
+    if at is None or isinstance(at, slice):
+        at = at or slice(None)
+        chosen = np.append(np.arange(steps)[at], np.arange(steps, (at.start or 0) + 1)[-1:])
+    else:
+        chosen = real_array(f"at= of {what}", list(at) if isinstance(at, set) else at).ravel()
+    if chosen.dtype == bool and len(chosen) == steps:
+        chosen = np.flatnonzero(chosen)
+    if chosen.size and chosen.dtype.kind not in "iu":
+        raise ValueError(f"at= of {what} must be timesteps, or {steps} booleans, not {at!r}.")
+    within = chosen[(chosen >= -steps) & (chosen < steps)].astype(int)
+    if steps and chosen.size and not within.size:
+        raise ValueError(f"{what} acts at={at!r}, but this call's timesteps are 0 to {steps - 1}.")
+    window[within] = True
+    return window

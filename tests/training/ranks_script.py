@@ -1,6 +1,7 @@
 """What test_mpi runs under mpiexec. Each rank checks the shared run against its own lone one."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,22 @@ def rules(folder):
                 network().fit(**data, **QUIET)
         else:
             check(network, data)
+
+
+def layers(folder):
+    """Batch statistics and the gradient of an embedding are sums over the batch too."""
+
+    def network(make, shape, seed=0, dtype="float64"):
+        net = dp.PCN(make(), input_shape=shape, dtype=dtype)
+        return net.configure(seed=seed, use_cross_entropy=True, optimizer=dp.SGD())
+
+    def resnet():
+        return [*dp.models.resnet(7, (3,), 1)[:-1], dp.Dropout(0.2), dp.Linear(3, 7)]
+
+    rng, transformer = np.random.default_rng(0), partial(dp.models.transformer, 7, 8, 2, 1)
+    tokens, images = rng.integers(7, size=(11, 6)), rng.normal(size=(11, 2, 4, 3))
+    check(partial(network, transformer, 5), {"X": tokens[:, :-1], "Y": tokens[:, 1:]})
+    check(partial(network, resnet, (2, 4, 3)), {"X": images, "Y": tokens[:, 0]})
 
 
 def data(folder):

@@ -31,6 +31,10 @@ def test_every_rule_gives_what_one_process_gives_or_is_refused(tmp_path):
     assert_finishes("rules", tmp_path)
 
 
+def test_batch_norm_dropout_and_embeddings_give_what_one_process_gives(tmp_path):
+    assert_finishes("layers", tmp_path)
+
+
 def test_ranks_read_their_own_shares_and_the_first_reports_and_saves(tmp_path):
     job = assert_finishes("data", tmp_path, ranks=3)
     assert [path.name for path in tmp_path.iterdir()] == ["0"]

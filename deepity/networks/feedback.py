@@ -302,7 +302,10 @@ class FeedbackNet(Network[FeedbackModel]):
             )
 
         trainee = self._trainee(read, loss_at=loss_at, truncate=truncate)
-        trainee = trainee._replace(sequences=fed_inputs(inputs, self.wiring.inputs))
+        trainee = trainee._replace(
+            sequences=fed_inputs(inputs, self.wiring.inputs),
+            energy=lambda *x: self._unroller.penalty(self._model, *x),
+        )
         if loss_at == "all":
             trainee = trainee._replace(outputs=lambda *x: self._unroller.arrived(self._model, *x))
         return fit(trainee, unmarked(inputs), Y, epochs, steps, *args, **options)

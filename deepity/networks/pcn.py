@@ -222,6 +222,8 @@ class PCN(Network[PCModel]):
         return fit(self._trainee(read), X, Y, epochs, steps, *args, **options)
 
     def _intervened(self, data: Data, interventions: Any, steps: int | None) -> Data:
+        if not interventions:
+            return data
         model = self._model
         return add_to_settling(data, model, interventions, model.under("pc").training_steps(steps))
 
@@ -264,7 +266,7 @@ class PCN(Network[PCModel]):
         """
         if not interventions:
             return self._predict(X, steps)
-        return self._predict(X, steps, lambda x, y=None: self._read(x, interventions, steps))
+        return self._predict(X, steps, lambda x: self._read(x, interventions, steps))
 
     def input_gradients(
         self,

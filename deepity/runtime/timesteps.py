@@ -79,6 +79,15 @@ class Unroller:
         results = self.records(model, batch, steps, tuple(arrivals), False)
         return {f"state/{x}": results[f"record/{x}"][n - 1 :] for x, n in arrivals.items()}
 
+    def penalty(self, model: FeedbackModel, batch: Batch, steps: int | None) -> float:
+        """The loss of a batch with no targets, without noise."""
+        steps = self.enough_steps(model, batch, steps)
+        recipe, scoring = (
+            (programs.mean_loss, tuple(batch)),
+            _scoring(model, batch, steps, "all", None),
+        )
+        return float(self.run(model, recipe, batch, steps, scoring)["energy"])
+
     def with_noise(
         self, model: FeedbackModel, batch: Batch, step: TrainingStep | None = None
     ) -> Batch:

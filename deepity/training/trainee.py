@@ -29,3 +29,4 @@ class Trainee(NamedTuple):
     restore: Callable[[Progress], None]
     settings: Mapping[str, Any]  # what else an update depends on, which a resumed run must keep
     sequences: tuple[str, ...] = ()  # the inputs that are fed a frame a step
+    energy: Callable[[Batch, int | None], float] | None = None  # the mean, where it does not settle

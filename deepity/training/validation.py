@@ -13,7 +13,7 @@ import numpy as np
 from deepity.backends.base import Array
 from deepity.rules.energies import Bernoulli, CrossEntropy, Energy
 from deepity.rules.terms import leading_terms
-from deepity.runtime.inputs import Batch, Data
+from deepity.runtime.inputs import Batch, Data, sample_count
 from deepity.runtime.ranks import Ranks
 from deepity.training.batches import adapted, is_pair
 from deepity.training.classes import Names, Renumbering, class_names
@@ -101,7 +101,7 @@ class Validation:
         if not targets:
             return {}
         steps = next((len(y) for y in targets.values() if y.ndim == 3), None)
-        inputs = {key: x for key, x in batch.items() if key.partition("/")[2] in wiring.inputs}
+        inputs = {key: x for key, x in batch.items() if key.partition("/")[2] not in targets}
         outputs, pairs = self.net.outputs(inputs, steps), {}
         for name, target in targets.items():
             output, target = map(self._on_host, (outputs[f"state/{name}"], target))
@@ -116,13 +116,15 @@ class Validation:
 
     def _energy(self, batch: Batch, steps: int | None) -> dict[str, float]:
         """That of the inputs alone, settled as training settles them."""
-        network, model = self.net.network, self.net.model()
-        if not hasattr(model, "training_steps"):
-            raise ValueError(NEEDS_TARGETS.format("a feedback network is scored on its"))
+        network = self.net.network
+        if self.net.energy:
+            rows = sample_count(batch)
+            return {"rows": rows, "energy": rows * self.net.energy(batch, steps)}
         clamp = {
             name: batch[f"clamp/{name}"].reshape(-1, *network.wiring.nodes[name].shape)
             for name in network.wiring.inputs
         }
+        model: Any = self.net.model()
         energies = network.settle(clamp, model.training_steps(steps), seed=0).energy
         return {"rows": len(energies), "energy": float(energies.sum(dtype=np.float64))}
 

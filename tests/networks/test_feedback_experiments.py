@@ -224,7 +224,9 @@ def test_priors_alone_give_a_loss(schedule):
     loss = by_hand.run(XS)[0].square().sum(2).mean() / 4
     assert_close(net.gradients(sequence=XS), slopes(loss, by_hand.w))
     assert copy.deepcopy(net).train_step(sequence=XS, truncate=2) == pytest.approx(loss.item())
-    assert net.fit(sequence=XS, progress=False)["energy"] == pytest.approx([loss.item()])
+    history = net.fit(sequence=XS, validation=XS[:, :2], progress=False)
+    assert history["energy"] == pytest.approx([loss.item()])
+    assert history["val_energy"] == pytest.approx([net.train_step(sequence=XS[:, :2])])
 
 
 def test_a_closed_loop_feeds_each_output_to_the_next_step(schedule, device):
@@ -246,6 +248,15 @@ def test_a_closed_loop_feeds_each_output_to_the_next_step(schedule, device):
     call = {"sequence": YS[:2], "Y": YS, "loss_at": "all", "closed_loop": True}
     assert_close(net.gradients(**call), slopes(loss, w))
     assert net.train_step(**call, truncate=2) == pytest.approx(loss.item())
+    history = net.fit(**call, validation=(YS[:2], YS), progress=False)
+    errors = net.run(sequence=YS[:2], steps=6, closed_loop=True) - YS
+    assert history["val_mse"] == pytest.approx([np.mean(errors[int(schedule == "tree") :] ** 2)])
+
+
+def test_a_loader_may_be_predicted_under_interventions():
+    net, changes = leaky(fuse=False), INTERVENTIONS[:1]
+    loader = torch.utils.data.DataLoader(XS[0], batch_size=3)
+    assert_close(*(net.predict(X, 4, interventions=changes) for X in (loader, XS[0])))
 
 
 def test_a_value_for_one_sample_needs_no_batch_axis():

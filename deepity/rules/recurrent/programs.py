@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.ir.program import Program
-from deepity.compiler.trace.batch import argument, samples
+from deepity.compiler.trace.batch import argument, batch_mean, samples, zero_samples
 from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Tensor, Tensors
@@ -27,6 +27,15 @@ def window(model: FeedbackModel, given: Given) -> Program:
     """The gradients over some steps, and the slots after them."""
     update = model.update(given)
     return update.reported(_named(update.ended))
+
+
+def mean_loss(model: FeedbackModel, given: Given) -> Program:
+    _, step = model.traced(given)
+    loop = step.arguments.loop
+    so_far = loop.carry({"loss": zero_samples(())})["loss"]
+    added = {"loss": so_far + step.loss()}
+    final = loop.close({**step.following, **added})
+    return program_of({"energy": batch_mean(final["loss"])})
 
 
 def last_outputs(model: FeedbackModel, given: Given, stride: Stride) -> Program:

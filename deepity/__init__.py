@@ -11,6 +11,7 @@ from deepity.backends.interpreter import ArrayBackend as ArrayBackend
 from deepity.checkpoints.files import CheckpointError as CheckpointError
 from deepity.errors import DivergenceError as DivergenceError
 from deepity.graphs import *
+from deepity.interop import from_torch as from_torch
 from deepity.layers import *
 from deepity.networks.feedback import FeedbackChain as FeedbackChain
 from deepity.networks.feedback import FeedbackNet as FeedbackNet

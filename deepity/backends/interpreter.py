@@ -69,10 +69,10 @@ class ArrayWorkspace(Workspace):
         return self.to_numpy(self.variables[name])
 
     def runner(self, program: Program) -> Runner:
-        return lambda arguments: _Run(self, arguments).results(program)
+        return lambda arguments: Run(self, arguments).results(program)
 
 
-class _Run:
+class Run:
     """One call of a program."""
 
     def __init__(self, workspace: ArrayWorkspace, arguments: Mapping[str, Any]) -> None:
@@ -115,9 +115,11 @@ class _Run:
     def shape(self, node: Node) -> tuple[int, ...]:
         return *self.sizes.leading(node.type), *node.type[1:]
 
+    def plain_shape(self, node: Node) -> tuple[int, ...]:
+        return () if node.type == SCALAR else self.sizes.plain(node.type)
+
     def exported(self, node: Node) -> Array:
-        shape = () if node.type == SCALAR else self.sizes.plain(node.type)
-        return self.xp.asarray(self.xp.reshape(self.value(node), shape), copy=True)
+        return self.xp.asarray(self.xp.reshape(self.value(node), self.plain_shape(node)), copy=True)
 
     def value(self, node: Node) -> Array:
         if isinstance(node, ir.Step):

@@ -99,7 +99,7 @@ def _check_version(metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise CheckpointError(
             "it is a safetensors file, but not a Deepity checkpoint. For bare weights, use "
-            "net.load_state_dict(safetensors.numpy.load_file(path))."
+            "net.load_state_dict(path)."
         )
     if (version := int(metadata["version"])) > VERSION:
         raise CheckpointError(

@@ -18,6 +18,7 @@ from deepity.layers.blocks import Residual, Sequential
 from deepity.layers.cells import GRU, LSTM, ConvLSTM, RectifiedErrors
 from deepity.layers.convolutions import Convolution, Convolution1D, ConvolutionTranspose
 from deepity.layers.dropout import Dropout
+from deepity.layers.imported import Imported
 from deepity.layers.linear import Linear
 from deepity.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from deepity.layers.pools import (
@@ -52,6 +53,7 @@ __all__ = [
     "GlobalMaxPool",
     "GroupNorm",
     "HardTanH",
+    "Imported",
     "Layer",
     "LayerNorm",
     "LeakyReLU",

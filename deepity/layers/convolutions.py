@@ -68,7 +68,7 @@ class Convolution(_Convolution):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         stride, padding = (self.stride_h, self.stride_w), (self.pad_h, self.pad_w)
-        return _biased(conv2d(x, weight, stride, padding, self.dilation, self.groups), bias)
+        return biased(conv2d(x, weight, stride, padding, self.dilation, self.groups), bias)
 
 
 @dataclass(frozen=True)
@@ -129,8 +129,8 @@ class ConvolutionTranspose(_Convolution):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         stride, padding = (self.stride_h, self.stride_w), (self.pad_h, self.pad_w)
-        return _biased(conv_transpose2d(x, weight, stride, padding, self.output_padding), bias)
+        return biased(conv_transpose2d(x, weight, stride, padding, self.output_padding), bias)
 
 
-def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+def biased(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.reshape(-1, 1, 1)

@@ -15,9 +15,11 @@ from deepity.layers.base import Layer, Parameter
 
 @dataclass(frozen=True)
 class SharedParameter(Parameter):
-    """It has this `key` wherever in a network it is used."""
+    """It has this `key` wherever in a network it is used. A `state_dict` has it under its
+    `aliases` too."""
 
     key: str = ""
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import numpy as np
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.images import conv2d, conv_transpose2d
 from deepity.compiler.trace.tensor import Shape, Tensor, as_tensor
-from deepity.errors import one_of, whole_number
+from deepity.errors import one_of, real_number, whole_number
 from deepity.layers.base import Layer, Parameter
 from deepity.layers.convolutions import Convolution
+from deepity.layers.dropout import Dropout
 
 ROTARY_BASE = 10_000
 HIDDEN = -1e30  # a score that gets no attention. It is finite, so that its changes are too.
@@ -63,16 +64,19 @@ class Attention(Layer):
 
     If `causal`, a token attends only to itself and those before it. If `rotary`, features i and
     i + d / 2 of each head's q and k turn by position / 10000^(2 i / d) (arXiv:2104.09864).
+    `dropout` acts on the weights of the attention.
     """
 
     heads: int
     causal: bool = False
     rotary: bool = False
+    dropout: float = 0.0
 
     feature_axis = -1
 
     def __post_init__(self) -> None:
         whole_number("Attention's heads", self.heads)
+        real_number("Attention's dropout", self.dropout, below=1)
         for name in ("causal", "rotary"):
             one_of(f"value for {name}", getattr(self, name), (True, False))
 
@@ -98,14 +102,9 @@ class Attention(Layer):
         if self.rotary:
             q, k = _rotated(q), _rotated(k)
         scores = q * (1 / math.sqrt(width // heads)) @ k.mT
-        if self.causal:
-            place = np.arange(tokens)
-            scores = ops.where(as_tensor(place[:, None]) >= place, scores, HIDDEN)
-        # Dividing after the product spares a pass over the scores.
-        powers = ops.exp(scores - ops.stop_gradient(ops.max(scores, -1, keepdims=True)))
-        attended = powers @ v / ops.sum(powers, -1, keepdims=True)
+        mixed = attended(scores, v, self.causal, self.dropout)
         joining = parameters["out_proj.weight"].reshape(width, heads, 1, -1).permuted((0, 3, 2, 1))
-        joined = conv2d(_flipped(attended), joining).reshape(None, width, tokens)
+        joined = conv2d(_flipped(mixed), joining).reshape(None, width, tokens)
         return joined.mT + parameters["out_proj.bias"]
 
 
@@ -146,6 +145,15 @@ class TokenMean(Layer):
     def forward(self, x: Tensor) -> Tensor:
         _sequence(x.dims)
         return ops.mean(x, 1)
+
+
+def attended(scores: Tensor, values: Tensor, causal: bool, dropout: float) -> Tensor:
+    """softmax(scores) values. Dividing after the product spares a pass over the scores."""
+    if causal:
+        queries, keys = map(np.arange, scores.dims[-2:])
+        scores = ops.where(as_tensor(queries[:, None]) >= keys, scores, HIDDEN)
+    powers = ops.exp(scores - ops.stop_gradient(ops.max(scores, -1, keepdims=True)))
+    return Dropout(dropout).forward(powers) @ values / ops.sum(powers, -1, keepdims=True)
 
 
 def _flipped(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +21,8 @@ from deepity.backends.base import Array, Backend
 from deepity.checkpoints.files import FilePath, read, refusing
 from deepity.checkpoints.networks import save, snapshot_in
 from deepity.checkpoints.snapshots import Design, Progress, Snapshot
-from deepity.errors import listed, one_of, whole_number
+from deepity.checkpoints.weights import Unmatched, matched, read_weights, state_keys
+from deepity.errors import one_of, whole_number
 from deepity.graphs.declarations import wiring_of
 from deepity.graphs.graph import Graph
 from deepity.graphs.lesions import edges_meant, lesions_meant
@@ -222,19 +224,25 @@ class Network(ABC, Generic[M]):
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the weights. For a list of layers, keys and layouts are PyTorch's."""
-        return self._executor.read(self._model, {key: key for key in self.wiring.parameters})
+        return self._executor.read(self._model, state_keys(self.wiring.parameters))
 
-    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
-        """Replace every weight. Nothing changes unless all of them fit."""
-        missing = [key for key in self.wiring.parameters if key not in weights]
-        arrays = self._executor.like_parameters(weights)
-        if missing:
-            raise ValueError(f"The weights lack {listed(missing)}.")
+    def load_state_dict(
+        self, weights: Mapping[str, Any] | FilePath, strict: bool = True
+    ) -> Unmatched:
+        """Replace every weight, from a dict or a safetensors file. Nothing changes unless all fit.
+
+        With `strict=False` it loads those whose keys and shapes match, and returns the
+        `missing_keys` and the `unexpected_keys`.
+        """
+        given = read_weights(weights) if isinstance(weights, str | os.PathLike) else weights
+        found, unmatched = matched(given, self.wiring.parameters, strict)
+        arrays = self._executor.like_parameters(found)
         with self._executor.lock:
             workspace = self._executor.ready(self._model)
             for key, array in arrays.items():
                 workspace.write(key, self.wiring.parameters[key].masked(array))
             self._executor.is_trained = True
+        return unmatched
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
         """Take one optimiser step on these gradients, keyed as `gradients` gives them.
@@ -364,6 +372,13 @@ class Network(ABC, Generic[M]):
             variables = executor.read(self._model) if executor.has_weights else {}
             executor.use(executor.workspace_of(variables, device), device)
         return self
+
+    def to_torch(self, steps: int | None = None) -> Any:
+        """A differentiable `torch.nn.Module` that computes `predict(X, steps)`, with a copy of
+        the weights under the same keys."""
+        from deepity.runtime.torch_module import TorchModule
+
+        return TorchModule(self._copy(), state_keys(self.wiring.parameters), steps)
 
     def with_schedule(self, schedule: str) -> Self:
         """The same network, with a copy of its weights and training state, on this schedule."""

@@ -14,7 +14,9 @@ from deepity.analysis.diagnosis import Diagnosis, diagnosis, measurements
 from deepity.analysis.recording import dataset
 from deepity.analysis.sensitivities import read_score
 from deepity.backends.base import Array
+from deepity.checkpoints.files import FilePath
 from deepity.checkpoints.values import built_in
+from deepity.checkpoints.weights import Unmatched
 from deepity.compiler.trace.batch import HASH_RANGE
 from deepity.errors import aliased_steps, real_number, refuse, whole_number
 from deepity.graphs.lesions import watched_sites
@@ -138,10 +140,13 @@ class PCN(Network[PCModel]):
             if self.options != before:
                 self._resume()
 
-    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+    def load_state_dict(
+        self, weights: Mapping[str, Any] | FilePath, strict: bool = True
+    ) -> Unmatched:
         with self._executor.lock:
-            super().load_state_dict(weights)
+            unmatched = super().load_state_dict(weights, strict)
             self._resume()
+        return unmatched
 
     def _resume(self, **remembered: Any) -> None:
         self._rate = RateController(self._executor, RateState(**remembered))

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -52,6 +52,12 @@ class Context:
 
 
 _current: ContextVar[tuple[Context, Iterator[Place]]] = ContextVar("context")
+
+
+def renamed(key: str) -> AbstractContextManager[None]:
+    """Open to give part of a layer a key of its own."""
+    current = _current.get(None)
+    return (current[0] if current else Context()).at(key)
 
 
 def is_training() -> bool:

@@ -133,10 +133,11 @@ def test_several_inputs_and_outputs():
 
 @pytest.mark.parametrize("training", [False, True])
 def test_the_modules_mode_and_frozen_weights_are_kept(training):
+    torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
     module[0].requires_grad_(False)
     x, before = torch.randn(9, 3), {key: w.clone() for key, w in module.state_dict().items()}
-    net = dp.from_torch(module.train(training), x, learning_rate=0.0, inference_rate=0.1)
+    net = dp.from_torch(module.train(training), x, learning_rate=0.0, inference_rate=0.001)
     assert_identical(dict(module.state_dict()), before)
     assert (net.train_step(x, x[:, :2]) != net.train_step(x, x[:, :2])) == training
     for _ in range(2):

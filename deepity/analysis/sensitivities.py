@@ -11,7 +11,9 @@ from deepity.backends.base import Array
 from deepity.errors import refuse
 from deepity.graphs.lesions import site_meant, units_meant
 from deepity.graphs.wiring import Wiring
+from deepity.rules.energies import CrossEntropy
 from deepity.rules.experiments import CHOSEN_UNITS, Score
+from deepity.rules.model import Model
 from deepity.rules.recurrent import programs
 from deepity.runtime.conditions import CallReader
 from deepity.runtime.inputs import Data
@@ -24,7 +26,7 @@ def input_gradients(
 ) -> dict[str, Array]:
     """For each input, flat samples or frames."""
     model, unroller = calls.model, calls.unroller
-    name, f = read_score(model.wiring, data, of, units)
+    name, f = read_score(model, data, of, units)
     batch = data.take()
     steps = (unroller.enough_steps if name in model.wiring.outputs else unroller.steps)(
         model, batch, steps
@@ -38,12 +40,13 @@ def input_gradients(
     return gradients
 
 
-def read_score(wiring: Wiring, data: Data, of: Any, units: Any) -> tuple[str, Score]:
+def read_score(model: Model[Any], data: Data, of: Any, units: Any) -> tuple[str, Score]:
     """A node or an edge, and the function of it, if any. The chosen units join the data."""
     refuse(
         [port.what for port, _, _ in data.arrays if port.tokens],
         "holds tokens, which have no gradient. Feed their embeddings to the rest of the network.",
     )
+    wiring = model.wiring
     is_pair = isinstance(of, tuple) and len(of) == 2 and callable(of[1])
     name, f = of if is_pair else (None, of) if callable(of) else (of, None)
     if name is None and len(wiring.outputs) != 1:
@@ -51,6 +54,12 @@ def read_score(wiring: Wiring, data: Data, of: Any, units: Any) -> tuple[str, Sc
             f"of= must name a node or an edge, since the outputs are {wiring.outputs}."
         )
     name = site_meant(wiring, wiring.outputs[0] if name is None else name)
+    categorical = (term.node for term in model.terms if isinstance(term.energy, CrossEntropy))
+    if units is None and f is None and name in categorical:
+        raise ValueError(
+            f"The probabilities of {name!r} always sum to 1, which has no gradient. Choose some "
+            "with units=."
+        )
     if units is not None:
         attach(data, CHOSEN_UNITS, "units", _chosen(name, wiring, units, data.count))
     return name, f

@@ -284,7 +284,7 @@ class PCN(Network[PCModel]):
     ) -> Any:
         """As `FeedbackNet.input_gradients`, back through the steps that `predict` would settle."""
         model, data = self._model, self._read(X, interventions, steps)
-        name, f = read_score(model.wiring, data, of, units)
+        name, f = read_score(model, data, of, units)
 
         def slopes(batch: Batch, steps: int | None) -> dict[str, Array]:
             call = self._prediction(batch, steps)

@@ -265,6 +265,13 @@ def test_a_value_for_one_sample_needs_no_batch_axis():
     assert_close(alone, (net.run(sequence=XS[:, :1]) + pulses)[:, 0])
 
 
+def test_the_sum_of_all_probabilities_is_refused():
+    net = leaky(fuse=False)
+    net.set_use_cross_entropy()
+    with pytest.raises(ValueError, match="always sum to 1"):
+        net.input_gradients(XS[0])
+
+
 def test_tokens_have_no_gradient():
     net = dp.FeedbackChain(dp.Embedding(7, 4), dp.Flatten(), input_shape=1, fuse=False)
     with pytest.raises(ValueError, match="X holds tokens"):

@@ -8,11 +8,9 @@ from typing import Any
 from deepity.errors import refuse
 from deepity.networks.network import Network
 from deepity.networks.pcn import PCN
+from deepity.networks.pretrained import with_weights
 
 __all__ = ["from_torch"]
-
-_OF_THE_CONSTRUCTOR = ("schedule", "device", "dtype", "fuse", "batch_size")
-_CHANGING_THE_FUNCTION = ("use_mu_pc_scaling", "use_residual_connections")
 
 
 def from_torch(
@@ -31,12 +29,6 @@ def from_torch(
     from deepity.interop.importing import imported
 
     graph, inputs, outputs = imported(module, example, states)
-    settings = {name: keywords.pop(name) for name in _OF_THE_CONSTRUCTOR if name in keywords}
-    net = network(graph, inputs=inputs, outputs=outputs, **settings)
-    options = type(net.options).named(vars(net.options) | keywords)
-    refuse(
-        [name for name in (*_CHANGING_THE_FUNCTION, "dist") if getattr(options, name, None)],
-        "would not leave the module's weights and function as they are.",
-    )
-    net.configure(**keywords).load_state_dict(module.state_dict())
-    return net
+    refuse(["dist"] * ("dist" in keywords), "would draw weights, but the module gives them all.")
+    weights = module.state_dict()
+    return with_weights(network, graph, weights, inputs=inputs, outputs=outputs, **keywords)

@@ -2,6 +2,7 @@
 
 from deepity.layers.activations import (
     Function,
+    Gain,
     GeLU,
     HardTanH,
     LeakyReLU,
@@ -48,6 +49,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "Function",
+    "Gain",
     "GeLU",
     "GlobalAvgPool",
     "GlobalMaxPool",

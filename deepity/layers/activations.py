@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.tensor import Tensor
-from deepity.errors import one_of
+from deepity.errors import one_of, real_number
 from deepity.layers.base import Layer
 
 
@@ -23,6 +24,19 @@ class Function(Layer):
 
     def __repr__(self) -> str:
         return f"Function({getattr(self.f, '__name__', self.f)})"
+
+
+@dataclass(frozen=True)
+class Gain(Layer):
+    """x times a fixed number."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        real_number("Gain's factor", self.factor, least=-sys.float_info.max)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.factor * x
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Published architectures."""
 
 from deepity.models.convolutional import lenet5, lenet5_feedback, resnet, spoerer, vgg5, vgg7
+from deepity.models.predified import predify
 from deepity.models.recurrent import cornet_rt, prednet
 from deepity.models.transformers import transformer, vit
 
@@ -8,6 +9,7 @@ __all__ = [
     "cornet_rt",
     "lenet5",
     "lenet5_feedback",
+    "predify",
     "prednet",
     "resnet",
     "spoerer",

@@ -172,7 +172,7 @@ def test_what_cannot_be_imported_exactly_is_refused(f, message):
 
 
 def test_an_option_that_would_change_the_function_is_refused():
-    with pytest.raises(ValueError, match="use_mu_pc_scaling would not leave"):
+    with pytest.raises(ValueError, match="use_mu_pc_scaling changes what weights compute"):
         dp.from_torch(nn.Linear(3, 3), torch.randn(4, 3), use_mu_pc_scaling=True)
 
 

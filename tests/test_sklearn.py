@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import sparse
 from sklearn.datasets import load_digits, make_friedman1
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
@@ -13,7 +14,7 @@ from deepity.sklearn import PCNClassifier, PCNRegressor
 @pytest.mark.parametrize("kind", [PCNClassifier, PCNRegressor])
 def test_scikit_learns_own_checks_pass_with_the_defaults(kind):
     results = check_estimator(kind(), on_skip=None)
-    assert sum(result["status"] == "passed" for result in results) > 45
+    assert sum(result["status"] == "passed" for result in results) > 55
 
 
 def test_a_grid_search_over_a_pipeline_is_the_same_in_two_processes():
@@ -64,3 +65,51 @@ def test_masked_values_are_refused(kind):
             call(np.ma.masked_equal(X, 1))
     with pytest.raises(ValueError, match="y has masked values"):
         fitted.fit(X, np.ma.array(y, mask=[0, 0, 0, 1]))
+
+
+X = np.random.default_rng(0).normal(size=(200, 4))
+LABELS = np.array(["a", "b", "c"])[X[:, :3].argmax(1)]
+SMALL = {"hidden_layer_sizes": 8, "learning_rate": 0.03, "epochs": 10, "random_state": 0}
+
+
+def test_a_sparse_matrix_gives_what_its_array_gives():
+    thin = X * (X > 0.5)
+    dense, fitted = (PCNClassifier(**SMALL).fit(x, LABELS) for x in (thin, sparse.coo_array(thin)))
+    found = fitted.predict_proba(sparse.csc_matrix(thin))
+    np.testing.assert_array_equal(found, dense.predict_proba(thin))
+
+
+def test_each_of_several_labels_has_its_own_probability():
+    model = PCNClassifier(**SMALL | {"epochs": 30}).fit(X, sparse.csr_array(X > 0))
+    assert model.score(X, X > 0) > 0.9
+    assert (model.predict_proba([[2, 2, 2, -2]]).round() == [1, 1, 1, 0]).all()
+
+
+def test_weights_of_any_size_give_the_weighted_mean():
+    x, y = np.ones((2, 1)), [0.0, 10.0]
+    for weights in ([0.1, 0.3], [100, 300]):
+        model = PCNRegressor((), epochs=300, patience=None, learning_rate=0.03, random_state=0)
+        assert model.fit(x, y, weights).predict(x) == pytest.approx([7.5, 7.5], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "first"),
+    [(PCNClassifier, LABELS, {"classes": ["c", "a", "b"]}), (PCNRegressor, 50 + X[:, 0], {})],
+)
+def test_partial_fit_is_one_more_epoch(kind, y, first):
+    stepped, whole = kind(**SMALL).partial_fit(X, y, **first), kind(**SMALL).fit(X, y)
+    for _ in range(9):
+        stepped.partial_fit(X, y)
+    assert stepped.energy_curve_ == whole.energy_curve_
+    np.testing.assert_array_equal(stepped.predict(X), whole.predict(X))
+
+
+def test_partial_fit_keeps_to_its_classes():
+    with pytest.raises(ValueError, match="classes must be passed on the first call"):
+        PCNClassifier().partial_fit(X, LABELS)
+    model = PCNClassifier(**SMALL).partial_fit(X[:1], ["c"], classes=["a", "b", "c"])
+    assert model.predict_proba(X).shape == (200, 3)
+    with pytest.raises(ValueError, match="not among the classes: 'd'"):
+        model.partial_fit(X[:1], ["d"])
+    with pytest.raises(ValueError, match="classes must be the first call's: 'a', 'b', 'c'"):
+        model.partial_fit(X[:1], ["a"], classes=["a", "b"])

@@ -293,7 +293,9 @@ class FeedbackNet(Network[FeedbackModel]):
         the loss is, and no mask, weight, state or intervention applies to them.
         """
         inputs = marked_inputs(X, sequence)
-        conditions = {x: options.pop(x) for x in TrainingConditions.__annotations__ if x in options}
+        conditions = {
+            x: options.pop(x) for x in (*Conditions.__annotations__, "mask") if x in options
+        }
 
         def read(x: Any, y: Any, to_learn: bool = False, whose: str = "") -> Data:
             own = {k: v for k, v in conditions.items() if not whose or k == "closed_loop"}

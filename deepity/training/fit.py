@@ -38,6 +38,7 @@ def fit(
     shuffle: bool = True,
     *,
     batch_size: int | None = None,
+    sample_weight: Any = None,
     validation: Any = None,
     metrics: Mapping[str, Metric] | Sequence[Metric] = (),
     lr_schedule: str | LRSchedule | None = None,
@@ -52,6 +53,7 @@ def fit(
 
     X is an array, a `Source`, a PyTorch Dataset, or an iterable of (X, Y) batches. `validation`
     is (X, Y) or any of those, and `metrics` adds functions of its (outputs, targets).
+    `sample_weight` multiplies each training sample's energy.
 
     The rate starts at `initial_lr`, or the network's own, and is multiplied by `decay_rate` after
     each epoch and by `lr_schedule` throughout. `callbacks` get the network and the history after
@@ -81,7 +83,7 @@ def fit(
         classes = ranks.from_first(lambda: net.network.classes or class_names(X))
         Renumbering(X, classes, "X").require_known()
         read = adapted(partial(net.read, to_learn=True), net, X, classes, "X")
-        feed = feed_of(read, X, Y, size, bool(shuffle), ranks)
+        feed = feed_of(read, X, Y, size, bool(shuffle), ranks, sample_weight)
         scored = (
             None if validation is None else Validation(net, validation, metrics, classes, ranks)
         )

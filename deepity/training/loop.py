@@ -44,7 +44,7 @@ class Loop:
     def run(self) -> None:
         place, self._has_begun = self.place, False
         while not self._stops_after_epoch() and place.epoch < self.epochs:
-            with HeldInterrupt() as interrupt:
+            with HeldInterrupt(wanted=self.bookmark.is_kept) as interrupt:
                 if is_whole := self._train_epoch(interrupt):
                     self._close_epoch()
                     place.owes_callbacks = bool(self.callbacks)

@@ -50,7 +50,7 @@ class Bookmark:
         ranks: Ranks,
     ) -> None:
         self.net, self.settings, self.stream, self.ranks = net, settings, stream, ranks
-        self.path = None if ranks.rank else path
+        self.path, self.is_kept = None if ranks.rank else path, path is not None
         self.seconds = (
             SECONDS_BETWEEN_SAVES if seconds is None else real_number("checkpoint_every", seconds)
         )

@@ -183,7 +183,7 @@ def _tally(output: Array, target: Array, energy: Energy | None) -> dict[str, flo
     if isinstance(energy, Bernoulli):
         right = (output > 0.5) == (target > 0.5)
     elif isinstance(energy, CrossEntropy):
-        axis = 1
+        axis = energy.axis or 1
         right = output.argmax(axis) == target.argmax(axis)
         logs = np.log(np.maximum(output, np.finfo(output.dtype).tiny), dtype=np.float64)
         tally["perplexity"] = -rows * (target * logs).sum(axis).mean()

@@ -42,6 +42,20 @@ def test_mistakes_are_named(make, message):
         make()
 
 
+def test_a_language_model_is_scored_by_token_in_the_training_vocabulary():
+    train, held_out = TextWindows(TEXT, 4), TextWindows("not to be too", 4)
+    width = len(train.vocabulary)
+    net = dp.PCN(dp.Embedding(width, 6), dp.Linear(6, width), input_shape=4, fuse=False)
+    net.configure(seed=0, use_cross_entropy=True, learning_rate=0.1)
+    history = net.fit(train, epochs=5, validation=held_out, progress=False)
+    tokens = train.encode("not to be too")
+    chances = net.predict(tokens[:-1].reshape(3, 4)).reshape(12, width)
+    np.testing.assert_array_equal(net.predict(held_out).reshape(12, width), chances)
+    perplexity = np.exp(-np.log(chances[range(12), tokens[1:]]).mean())
+    assert history["val_perplexity"][-1] == pytest.approx(perplexity, rel=1e-5)
+    assert history["val_accuracy"][-1] == pytest.approx(np.mean(chances.argmax(1) == tokens[1:]))
+
+
 def test_shakespeare_is_downloaded_checked_and_split(site, monkeypatch):
     contents = b"Exeunt.\n" * 25
     (site / "input.txt").write_bytes(contents)

@@ -122,6 +122,19 @@ def test_a_source_is_shuffled_like_arrays_and_closed_on_an_error(device):
     assert not source.is_open
 
 
+@pytest.mark.parametrize("kind", [dp.PCN, dp.FeedbackChain])
+@pytest.mark.parametrize("data", [(X, Y), (ROWS,)], ids=["arrays", "Dataset"])
+def test_weights_follow_their_samples_and_count_as_repeats(data, kind):
+    def trained(*data, **options):
+        net = kind(dp.Linear(3, 3), fuse=False).configure(seed=0, optimizer="sgd")
+        net.fit(*data, epochs=2, initial_lr=0.1, batch_size=10, progress=False, **options)
+        return net.state_dict()
+
+    weights = np.array([0, 3, 1, 0, 2, 1, 1, 0, 0, 2])
+    repeated = trained(X.repeat(weights, 0), Y.repeat(weights, 0))
+    assert_close(trained(*data, sample_weight=weights), repeated, 1e-6)
+
+
 def test_queued_steps_that_were_refused_are_made_again():
     def stiff():
         net = dp.PCN(dp.Linear(1, 1, bias=False), dp.Linear(1, 1, bias=False), batch_size=1)
@@ -173,6 +186,12 @@ def test_frozen_edges_neither_learn_nor_decay(device):
         ({"X": X, "Y": Y, "metrics": [lambda a, b: 0]}, "metrics must be a dict"),
         ({"X": X, "Y": Y, "batch_callbacks": print}, "batch_callbacks must be a list"),
         ({"X": DataLoader(ROWS, shuffle=True), "shuffle": False}, "cannot stop a DataLoader"),
+        (
+            {"X": batches(), "sample_weight": np.ones(10)},
+            "sample_weight needs samples with numbers",
+        ),
+        ({"X": ROWS, "sample_weight": np.ones(9)}, "a number for each of the 10 rows"),
+        ({"X": X, "Y": Y, "sample_weight": 3 - np.arange(10)}, "is -1 in row 4"),
         ({"X": ROWS, "Y": Y}, "leave out Y"),
         ({"X": X, "Y": Y, "callbacks": print}, "callbacks must be a list"),
         ({"X": X, "Y": Y, "checkpoint_every": 5}, "needs checkpoint="),

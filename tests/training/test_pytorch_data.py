@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+import deepity as dp
 from tests.support.compare import assert_close, assert_identical
 from tests.support.sources import Numbered
-from tests.support.variants import CLASSES, VARIANTS, X, untimed
+from tests.support.variants import CLASSES, FRAMES, RECURRENT, VARIANTS, X, untimed
 
 network = VARIANTS["PCN"][0]
 
@@ -65,3 +67,43 @@ def test_predict_takes_whatever_fit_takes(data, device):
 def test_predict_refuses_an_order_that_nobody_knows():
     with pytest.raises(ValueError, match="This DataLoader shuffles"):
         network().predict(DataLoader(dataset(X), 4, shuffle=True))
+
+
+def recurrent():
+    return dp.FeedbackChain(*RECURRENT, batch_size=6, fuse=False).configure(seed=0)
+
+
+RNG = np.random.default_rng(0)
+TRIALS = FRAMES.swapaxes(0, 1)  # in batches of 6, there are as many rows as steps
+TARGETS = {
+    "values for each step": RNG.normal(size=(6, 13, 3)),
+    "a class for each step": RNG.integers(3, size=(6, 13, 1)),
+    "values": RNG.normal(size=(13, 3)),
+    "a class": CLASSES,
+}
+
+
+@pytest.mark.parametrize("loader", [False, True])
+@pytest.mark.parametrize("kind", TARGETS)
+def test_pytorchs_sequences_have_the_batch_first(kind, loader):
+    Y, streamed, whole = TARGETS[kind], recurrent(), recurrent()
+    rows = dataset(TRIALS, Y.swapaxes(0, 1).squeeze() if Y.ndim == 3 else Y)
+    data = DataLoader(rows, 6) if loader else rows
+    options = {"loss_at": "all", "shuffle": False, "progress": False}
+    history = streamed.fit(sequence=data, validation=data, **options)
+    expected = whole.fit(sequence=FRAMES, Y=Y, validation=(FRAMES, Y), **options)
+    assert_close(streamed.state_dict(), whole.state_dict(), 1e-6)
+    assert_close(untimed(history), untimed(expected), 1e-6)
+    assert_close(streamed.predict(sequence=data), whole.predict(sequence=FRAMES), 1e-6)
+
+
+def test_sequences_whose_axes_are_in_doubt_are_refused():
+    def time_first(samples):
+        return pad_sequence([x for x, _ in samples]), torch.stack([y for _, y in samples])
+
+    loader = DataLoader(dataset(TRIALS, CLASSES), 4, collate_fn=time_first)
+    with pytest.raises(ValueError, match="batch_first=True"):
+        recurrent().fit(sequence=loader, progress=False)
+    three_steps = dataset(TRIALS[:, :3], RNG.integers(3, size=(13, 3)))
+    with pytest.raises(ValueError, match="a target for each row or a class for each row and step"):
+        recurrent().fit(sequence=three_steps, loss_at="all", progress=False)

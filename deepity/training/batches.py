@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepity.compiler.trace.tensor import Shape
-from deepity.runtime.inputs import Data, by_node
+from deepity.runtime.inputs import CHECKED_AT_ONCE, Data, by_node
 from deepity.runtime.samples import Frames, real_array
+from deepity.runtime.targets import require_usable
 from deepity.training.classes import Names, Renumbering
 from deepity.training.pytorch import TimeFirst, is_torch
 from deepity.training.sources import Source
@@ -67,7 +69,7 @@ def checked(read: Read, item: Any, index: int) -> Data:
 
 
 def adapted(read: Read, net: Trainee, data: Any, classes: Names, what: str) -> Read:
-    """`read`, for what `data` gives: with its classes renumbered, and its sequences time first."""
+    """`read`, for what `data` gives: classes renumbered, sequences time first, targets checked."""
     renumbering, wiring = Renumbering(data, classes, what), net.network.wiring
     turn = TimeFirst(data) if is_torch(data, "Dataset", "DataLoader") else None
 
@@ -79,9 +81,28 @@ def adapted(read: Read, net: Trainee, data: Any, classes: Names, what: str) -> R
         if turn and Y is not None and (loss_at := net.settings.get("loss_at")):
             targets = by_node("Y", Y, wiring.outputs).items()
             Y = {x: _target_time_first(y, wiring.nodes[x].shape, loss_at) for x, y in targets}
-        return read(X, Y)
+        return _scorable(net, read(X, Y))
 
     return read_batch
+
+
+def _scorable(net: Trainee, data: Data) -> Data:
+    """A step would find a target that its energy cannot score, but late, and not in validation."""
+    model, targets = net.model(), copy.copy(data)
+    limited = {term.node for term in model.terms if term.energy.scores}
+    targets.arrays = [
+        (port, x, form)
+        for port, x, form in data.arrays
+        if port.node in limited and (form is None or form.class_axis is None)
+    ]
+    if targets.arrays:
+        for part, chunk in targets.chunks(1 + CHECKED_AT_ONCE // targets.sample_elements):
+            try:
+                require_usable(net.executor, model, chunk, data.labels)
+            except ValueError:  # again from the start, to name the row within the whole
+                require_usable(net.executor, model, targets.take(slice(part.stop)), data.labels)
+                raise
+    return data
 
 
 def _target_time_first(Y: Any, shape: Shape, loss_at: str) -> Any:

@@ -35,6 +35,18 @@ def test_cross_entropy_outputs_get_a_perplexity():
     assert history["val_perplexity"] == pytest.approx([expected], rel=1e-5)
 
 
+@pytest.mark.parametrize("energy", ["bernoulli", "cross_entropy"])
+def test_targets_that_cannot_be_scored_are_found_before_training(energy, monkeypatch):
+    monkeypatch.setattr("deepity.training.batches.CHECKED_AT_ONCE", 50)
+    net, spoilt = with_outputs(y=energy), np.eye(3)[CLASSES]
+    before, spoilt[42] = net.predict(X), 2
+    with pytest.raises(ValueError, match="Row 42 of Y does not suit"):
+        net.fit(X, spoilt)
+    with pytest.raises(ValueError, match="Row 42 of validation Y does not suit"):
+        net.fit(X, CLASSES, validation=(X, spoilt))
+    np.testing.assert_array_equal(net.predict(X), before)
+
+
 def test_a_metric_sees_the_whole_set():
     def auc(outputs, targets):
         return roc_auc_score(targets, outputs)

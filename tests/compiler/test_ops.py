@@ -173,6 +173,16 @@ def test_functions_are_accurate_over_their_whole_range(name, dtype, backend):
     np.testing.assert_allclose(y, expected, rtol=4 * limits.eps, atol=floor)
 
 
+def test_the_gradient_of_a_max_pool_has_a_gradient(backend):
+    def slope(x):
+        return backward([(ops.sin(ops.max_pool2d(x, 3, 2, 1)), 1.0)], {"x": x})["x"]
+
+    x = torch.tensor(np.random.default_rng(0).normal(size=(2, 3, 5, 6)), requires_grad=True)
+    (y,) = torch.autograd.grad(F.max_pool2d(x, 3, 2, 1).sin().sum(), x, create_graph=True)
+    y.sin().sum().backward()
+    assert_close(evaluate(backend, with_gradients(slope), [x.detach().numpy()])["d0"], x.grad)
+
+
 def test_a_sum_over_a_million_samples_keeps_its_digits(backend):
     def gradients(x, weight, bias):
         return backward([(x @ weight + bias, 0.1)], {"weight": weight, "bias": bias})

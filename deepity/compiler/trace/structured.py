@@ -14,8 +14,26 @@ from typing import NoReturn, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.compiler.ir.node import Argument, Attribute, Kind, Node, Op, Type
-from deepity.compiler.ir.tables import ABSENT, DENSE, Blocks, Elements, Table, Window, moved_rows
+from deepity.compiler.ir.node import (
+    Argument,
+    Attribute,
+    ConstantArray,
+    Kind,
+    Node,
+    Op,
+    Type,
+    intern,
+)
+from deepity.compiler.ir.tables import (
+    ABSENT,
+    DENSE,
+    Blocks,
+    Data,
+    Elements,
+    Table,
+    Window,
+    moved_rows,
+)
 from deepity.compiler.ir.verifier import require
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace.algebra import broadcast, elementwise, structured
@@ -143,6 +161,18 @@ def _to_winners(g: Node, node: Node) -> tuple[Node]:
     return (unpool(g, argmax_pool(x, by=node.table), by=node.table.inverse(x.type.positions)),)
 
 
+def _from_winners(g: Node, node: Node) -> tuple[Node, None]:
+    """Each window gets the gradient at its winner, found among all of its positions."""
+    winners = node.args[1]
+    positions, _, windows = node.table.links
+    numbers = Data(positions[:, None].astype(np.float64))
+    candidates = intern(ConstantArray, Type(Kind.SHARED, len(positions), 1), numbers)
+    by_window = Table(windows[:, None])
+    has_won = elementwise(ew.equal, sum_pool(winners, by=by_window), candidates)
+    won = elementwise(ew.multiply, has_won, sum_pool(g, by=Table(positions[:, None])))
+    return sum_pool(won, by=by_window.inverse(winners.type.positions)), None
+
+
 def _shared_by_ties(summing: Structured) -> Callable[[Node, Node], tuple[Node]]:
     """The gradient of a maximum whose windows are those of `summing`, and do not overlap."""
 
@@ -209,7 +239,7 @@ max_positions = Structured(
 )
 argmax_pool = Structured("argmax_pool", None, _pooled)
 # Each position sums its first argument over the listed windows of which it is the winner.
-unpool = Structured("unpool", _first_order_only, _pooled, (0,))
+unpool = Structured("unpool", _from_winners, _pooled, (0,))
 
 
 # Rearrangements

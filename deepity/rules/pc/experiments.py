@@ -58,10 +58,4 @@ def input_slopes(model: PCModel, value: Tensor, f: Score, has_units: bool) -> Te
     within = algebra.substitute([value.node], {x: following[x.carry] for x in finals})[value.node]
     is_last = loop.step >= argument("steps") - 1
     score = summed_score(Tensor(within, value.dims), f, has_units, is_last)
-    try:
-        return through_time(loop, following, score, unknowns)
-    except NotImplementedError as error:
-        raise ValueError(
-            "A gradient through settling needs second derivatives, which max pools lack here. Use "
-            "AvgPool or a stride."
-        ) from error
+    return through_time(loop, following, score, unknowns)

@@ -120,6 +120,7 @@ def _annotations(path: Path) -> dict[str, list[str]]:
     for line in rows:
         fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         name, label = (field.strip() for field in (*fields, "")[:2])
+        label = " ".join(label.split())  # a spreadsheet's unbreakable space makes no new class
         if label and label not in (known := classes[name.replace("\\", "/")]):
             known.append(label)
     return classes

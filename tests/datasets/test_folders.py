@@ -147,6 +147,14 @@ def test_annotations_are_read_as_people_write_them(retyped, tmp_path):
     np.testing.assert_array_equal(pixels(after), pixels(before))
 
 
+def test_any_kind_of_space_in_a_class_is_one_space(tmp_path):
+    for name in "ab":
+        write_image(tmp_path / "images" / f"{name}.png", Image.new("L", (4, 4)))
+    lines = "a.png\tsea lion\nb.png\tsea\xa0lion\n"
+    (tmp_path / "val_annotations.txt").write_text(lines, encoding="utf-8")
+    assert ImageFolder(tmp_path, 4).classes == ["sea lion"]
+
+
 def test_annotations_that_are_unclear_are_refused(tmp_path):
     write_imagenet(tmp_path, tiny=True)
     path = tmp_path / "val" / "val_annotations.txt"

@@ -63,9 +63,7 @@ def test_programs_and_plans_are_logged(caplog):
         dp.PCN(dp.Linear(4, 8), dp.TanH()).predict(np.ones((2, 4)))
     program, plan = (record.getMessage() for record in caplog.records)
     assert "%0 = product('clamp/input', '0.weight'): [batch, 1, 8]" in program
-    assert (
-        "%0 = product('clamp/input', '0.weight')\n    %1 = add(%0, '0.bias')\n    %2 = tanh" in plan
-    )
+    assert "= product('clamp/input', '0.weight')\n    %2 = add(%1, '0.bias')\n    %3 = tanh" in plan
 
 
 def test_the_gpu_reuses_buffers_and_adds_no_launch(gpu, monkeypatch):

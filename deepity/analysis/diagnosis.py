@@ -75,10 +75,11 @@ class Diagnosis(Mapping[TermKey, LayerReport]):
 
 def measurements(model: PCModel, query: Query) -> Program:
     """The program whose results `diagnosis` takes."""
-    update = training_update(model.under("pc"), query)
-    assert update.ended
+    update = training_update(model.settling, query)
+    if update.ended is None:
+        raise ValueError(f"diagnose needs a rule that settles, and {model.rule!r} does not.")
     settling, results = update.ended.settling, {}
-    for index, term in enumerate(settling.energy.terms):
+    for index, term in enumerate(settling.energy.terms[: len(model.terms)]):
         results[f"energy/{index}"] = batch_mean(settling.energy.total(settling.states, [term]))
     for name, pull in settling.pulls.items():
         state, start = settling.states[name], update.ended.start[name]

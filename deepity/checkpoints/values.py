@@ -70,7 +70,9 @@ class Encoder:
         if type(x) in self._kinds:
             given = {field.name: getattr(x, field.name) for field in fields(x) if field.init}
             return {self._kinds[type(x)]: self.fields(given)}
-        if isinstance(x, Layer | Energy | Optimizer) and not getattr(x, "__slots__", ()):
+        if isinstance(x, Layer | Energy | Optimizer | rules.Rule | rules.Solver) and not getattr(
+            x, "__slots__", ()
+        ):
             return {"instance": {"of": self.name(type(x)), "attributes": self.fields(vars(x))}}
         for name, op in OPS.items():
             if op is x:

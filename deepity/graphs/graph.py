@@ -15,6 +15,7 @@ from deepity.errors import one_of, real_number, refuse, shape_of, whole_number
 from deepity.graphs.connectomes import LayersOf, add_networkx
 from deepity.layers.activations import Function
 from deepity.layers.base import Layer
+from deepity.layers.constraints import as_prox
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -39,6 +40,7 @@ class Node:
     tau: Any = 1.0
     noise_std: float = 0.0
     initial: str = "zeros"
+    prox: Any = None
 
     @property
     def is_smoothed(self) -> bool:
@@ -92,11 +94,13 @@ class Graph:
         tau: Any = 1.0,
         noise_std: float = 0.0,
         initial: str = "zeros",
+        prox: Any = None,
     ) -> Graph:
         """Add a node, whose drive is its merged incoming edges and then its `activation`.
 
         In a feedback network its state moves 1 / `tau` of the way to its drive at each timestep,
         and then gains noise. `tau` is a number, an array or "learned", as `initial` may be.
+        In a PCN, `prox` acts after each move: "nonnegative", `L1(weight)` or f(state, rate).
         """
         if checked_name("A node", name) in self.nodes:
             raise ValueError(f"The name {name!r} is used twice. Give each node its own.")
@@ -109,8 +113,13 @@ class Graph:
         tau = _checked_tau(name, tau, size)
         noise_std = real_number(f"The noise_std of node {name!r}", noise_std)
         initial = one_of("value for initial", str(initial), ("zeros", LEARNED))
-        node = Node(name, size, merge, activation, energy, prior, state, tau, noise_std, initial)
-        refuse([] if state else node.dynamics, f"needs a state, and {name!r} is a junction.")
+        node = Node(
+            name, size, merge, activation, energy, prior, state, tau, noise_std, initial, prox
+        )
+        proximal = [] if prox is None else ["prox="] * callable(as_prox(prox))
+        refuse(
+            [] if state else node.dynamics + proximal, f"needs a state, and {name!r} is a junction."
+        )
         self.nodes[name] = node
         return self
 

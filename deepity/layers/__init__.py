@@ -17,6 +17,7 @@ from deepity.layers.base import Layer, Parameter
 from deepity.layers.bias import Bias
 from deepity.layers.blocks import Residual, Sequential
 from deepity.layers.cells import GRU, LSTM, ConvLSTM, RectifiedErrors
+from deepity.layers.constraints import L1, Sign
 from deepity.layers.convolutions import Convolution, Convolution1D, ConvolutionTranspose
 from deepity.layers.dropout import Dropout
 from deepity.layers.imported import Imported
@@ -36,6 +37,7 @@ from deepity.layers.tokens import Attention, Embedding, Patches, PositionEmbeddi
 
 __all__ = [
     "GRU",
+    "L1",
     "LSTM",
     "Attention",
     "AvgPool",
@@ -74,6 +76,7 @@ __all__ = [
     "Shared",
     "SiLU",
     "Sigmoid",
+    "Sign",
     "Softmax",
     "Softplus",
     "TanH",

@@ -31,6 +31,7 @@ class Parameter:
     fan_in: int = 1
     mask: NDArray[np.bool_] | None = field(default=None, compare=False)
     is_buffer: bool = False
+    constraint: Callable[[Tensor], Tensor] | None = None  # applied after each update
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple) or self.shape:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import whole_number
 from deepity.layers.base import Layer, Parameter
+from deepity.layers.constraints import Sign, as_constraint
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,12 +19,14 @@ class Linear(Layer):
     """y = x W^T + b, with W of shape (out_n, in_n) as in PyTorch.
 
     `mask`, of W's shape, is 1 or True where a connection exists. The others have no effect.
+    `constraint` acts on W after each update: "unit_columns", `Sign(signs)`, or a function.
     """
 
     in_n: int
     out_n: int
     bias: bool = True
     mask: Any = None
+    constraint: Any = None
 
     feature_axis = -1
 
@@ -32,6 +35,10 @@ class Linear(Layer):
         whole_number("Linear's out_n", self.out_n)
         if self.mask is not None:
             object.__setattr__(self, "mask", _checked_mask(self.mask, (self.out_n, self.in_n)))
+        if self.constraint is not None:
+            as_constraint(self.constraint)
+        if isinstance(self.constraint, Sign) and len(self.constraint.signs) != self.in_n:
+            raise ValueError(f"Sign needs one sign for each of the {self.in_n} inputs.")
 
     @property
     def input_shape(self) -> Shape:
@@ -47,6 +54,8 @@ class Linear(Layer):
             weight = replace(
                 weight, init=lambda rng, shape: dense(rng, shape) * self.mask, mask=self.mask
             )
+        if self.constraint is not None:
+            weight = replace(weight, constraint=as_constraint(self.constraint))
         bias = {"bias": Parameter.bias((self.out_n,), self.in_n)} if self.bias else {}
         return {"weight": weight, **bias}
 
@@ -54,7 +63,8 @@ class Linear(Layer):
         return x @ (weight if self.mask is None else weight * self.mask).T + bias
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.in_n, self.out_n, self.bias, None if self.mask is None else self.mask.tobytes()
+        mask = None if self.mask is None else self.mask.tobytes()
+        return self.in_n, self.out_n, self.bias, mask, self.constraint
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._identity() == other._identity()
@@ -65,7 +75,8 @@ class Linear(Layer):
     def __repr__(self) -> str:
         bias = "" if self.bias else ", bias=False"
         mask = "" if self.mask is None else f", mask=<{self.mask.sum()} of {self.mask.size}>"
-        return f"{type(self).__name__}({self.in_n}, {self.out_n}{bias}{mask})"
+        constraint = "" if self.constraint is None else f", constraint={self.constraint!r:.40}"
+        return f"{type(self).__name__}({self.in_n}, {self.out_n}{bias}{mask}{constraint})"
 
 
 def _checked_mask(values: Any, shape: Shape) -> NDArray[np.bool_]:

@@ -23,9 +23,10 @@ from deepity.graphs.lesions import watched_sites
 from deepity.networks.network import Network
 from deepity.rules.energies import CrossEntropy
 from deepity.rules.experiments import Changes
-from deepity.rules.options import SETTLING_OPTIONS, PCOptions
 from deepity.rules.pc import programs
 from deepity.rules.pc.model import PCModel, Query
+from deepity.rules.pc.options import SETTLING_OPTIONS, PCOptions, varies
+from deepity.rules.pc.rule import Rule
 from deepity.rules.terms import TermKey
 from deepity.runtime.executor import Recipe
 from deepity.runtime.inputs import Batch, Data, by_node, sample_count
@@ -59,7 +60,7 @@ class PCN(Network[PCModel]):
     def configure(self, **options: Any) -> Self:
         """Choose how the network learns, draw its weights, and return it.
 
-        The options are the fields of `deepity.rules.options.PCOptions`.
+        The options are the fields of `deepity.rules.pc.options.PCOptions`.
         """
         if options.get("rule") == "backprop":  # the control drops a preset's way of settling
             preset = self._default_options.keys() & SETTLING_OPTIONS
@@ -79,6 +80,10 @@ class PCN(Network[PCModel]):
         beta = self.options.momentum_beta if beta is None else beta
         self._set(use_momentum=use, momentum_beta=beta)
 
+    def set_nudge(self, nudge: float) -> None:
+        """How far each target is from the forward output, as a share of the way."""
+        self._set(nudge=nudge)
+
     def set_use_mu_pc_scaling(self, use: bool = True) -> None:
         """Only before `configure`."""
         self._set_before_configuring("use_mu_pc_scaling", use)
@@ -88,14 +93,18 @@ class PCN(Network[PCModel]):
         self._set_before_configuring("use_residual_connections", use)
 
     @property
-    def inference_rate(self) -> float:
+    def inference_rate(self) -> Any:
         """The settling rate in use, whether chosen or automatic."""
         return self._rate.rate(self._model)
 
-    def set_inference_rate(self, rate: float | None) -> None:
-        """None makes the rate automatic."""
+    def set_inference_rate(self, rate: Any) -> None:
+        """A number, a dict by node, a function of (node, step), or None for the automatic rate."""
         with self._executor.lock:
-            self._set_rate("inference_rate", rate)
+            model = self._intact
+            if varies(rate) or model.rates_vary or "inference_rate" not in model.rule.takes:
+                self._set(inference_rate=rate)
+            else:
+                self._set_rate("inference_rate", rate)
             self._rate.state = self._rate.state._replace(batches_to_measurement=0)
 
     @property
@@ -183,14 +192,14 @@ class PCN(Network[PCModel]):
         X: Any,
         Y: Any = None,
         steps: int | None = None,
-        rule: str | None = None,
+        rule: str | Rule | None = None,
         *,
         sample_weight: Any = None,
         interventions: Any = (),
     ) -> dict[str, NDArray[Any]]:
         """What `train_step` would hand the optimiser, keyed like `state_dict`.
 
-        `rule` is "pc" or "backprop", whichever the network itself is trained by.
+        `rule` may be another than the network's own, such as "backprop".
         """
         data = self._intervened(self._reader.data(X, Y, True), interventions, steps)
         batch, model = add_weights(data, sample_weight).take(), self._model
@@ -201,7 +210,7 @@ class PCN(Network[PCModel]):
             "diagnose, or rule='backprop'.",
         )
         query, steps = Query.for_training(tuple(batch)), trained.training_steps(steps)
-        recipe = programs.gradients, query, trained.options.rule
+        recipe = programs.gradients, query, trained.options.rule if trained is not model else None
         if trained is not model:
             return self._executor.gradients_in(self._noiseless(recipe, query, batch, steps))
         # Gradients by the network's own rule are part of training, and keep its rate up to date.
@@ -230,13 +239,13 @@ class PCN(Network[PCModel]):
         if not interventions:
             return data
         model = self._model
-        return add_to_settling(data, model, interventions, model.under("pc").training_steps(steps))
+        return add_to_settling(data, model, interventions, model.settling.training_steps(steps))
 
     def diagnose(self, X: Any, Y: Any = None, steps: int | None = None) -> Diagnosis:
         """Each layer's energy, gradient size, dead units, distance from equilibrium, angle to
         the backprop gradient and movement, as `train_step` would find them. It changes nothing."""
         batch, model = self._reader.data(X, Y, True).take(), self._model
-        query, steps = Query.for_training(tuple(batch)), model.under("pc").training_steps(steps)
+        query, steps = Query.for_training(tuple(batch)), model.settling.training_steps(steps)
         results = self._noiseless((measurements, query), query, batch, steps)
         gradients = self._executor.gradients_in(results)
         try:
@@ -360,6 +369,7 @@ class PCN(Network[PCModel]):
         *,
         interventions: Any = (),
         nodes: str | Sequence[str] = (),
+        gradients: bool = False,
     ) -> Settled:
         """Hold the nodes in `clamp` and settle the rest, starting any in `start` from there.
 
@@ -369,6 +379,7 @@ class PCN(Network[PCModel]):
         With `learn`, the weights are updated afterwards. For sampling,
         `batch` is the number of rows, which repeats a single one, and `seed` fixes the noise.
         `nodes` names junctions and edges to report among the states, or is "all".
+        With `gradients`, the result has the weights' gradients at the settled states.
         """
         start = {} if start is None else start
         data, arrays = self._reader.by_role({"clamp": clamp, "start": start}, batch, learn)
@@ -386,7 +397,7 @@ class PCN(Network[PCModel]):
             watched = tuple(name for name in sites if name not in self.wiring.states)
             query = query.with_interventions(arrays)._replace(watched=watched)
         tol = None if tol is None else real_number("tol", tol)
-        return self._settled(query, data, arrays, steps, seed, tol, bool(learn))
+        return self._settled(query, data, arrays, steps, seed, tol, bool(learn), bool(gradients))
 
     def record(
         self,
@@ -459,6 +470,7 @@ class PCN(Network[PCModel]):
         seed: int | None,
         tol: float | None = None,
         learn: bool = False,
+        gradients: bool = False,
     ) -> Settled:
         model, steps = self._model, _query_steps(steps)
         if learn:
@@ -470,13 +482,16 @@ class PCN(Network[PCModel]):
         if query.record:
             self._reader.require_room(sample_count(batch), steps)
         recipe, batch = (
-            (programs.everything_settled, query, learn),
+            (programs.everything_settled, query, learn, gradients),
             self._seeded(batch, _generator(seed)),
         )
         call = Call(model, recipe, query, batch, steps, lambda: data.labels, tol, None, True)
         results = self._rate.train(call) if learn else self._rate.query(call)
         self._executor.is_trained |= learn
-        return settled_from(results, data.returned, model.wiring, model.terms, steps, query.watched)
+        slopes = dict(self._executor.gradients_in(results)) if gradients else None
+        return settled_from(
+            results, data.returned, model.wiring, model.terms, steps, query.watched, slopes
+        )
 
     def _seeded(self, batch: Batch, rng: np.random.Generator | None) -> Batch:
         """The batch with its noise drawn: by `rng`, or else from the network's own stream."""

@@ -30,7 +30,7 @@ def optimizer_step(
     optimizer: Optimizer,
     current: Mapping[str, Tensor],
     gradients: Mapping[str, Tensor],
-    rate: Tensor,
+    rates: Mapping[str, Tensor],
     decay: Mapping[str, float],
     scope: str = "optimizer",
     scales: Scales | None = None,
@@ -62,9 +62,10 @@ def optimizer_step(
                 decaying = decaying / unit
             is_same = (stored == 0) | (changed[REGIME] == value(REGIME))
             state = _converted(state, ops.where(is_same, before / unit, 1))
-            gradient, own = gradient * (1 / unit), own | {"scale": unit}
+            gradient = ops.clip(gradient * (1 / unit), -LARGEST_MEAN, LARGEST_MEAN)
+            own = own | {"scale": unit}
         weight = value(key, gradient.dims)
-        changed[key], slots = optimizer.update(weight, gradient, state | own, rate, decaying)  # type: ignore[arg-type]
+        changed[key], slots = optimizer.update(weight, gradient, state | own, rates[key], decaying)  # type: ignore[arg-type]
         changed |= {f"{scope}/{name}/{key}": x for name, x in (own | slots).items()}
     return changed
 

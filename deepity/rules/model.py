@@ -6,21 +6,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deepity.compiler.ir.program import Program
+from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import argument
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
 from deepity.errors import refuse
-from deepity.graphs.lesions import pruned, silenced
+from deepity.graphs.lesions import edges_meant, pruned, silenced
 from deepity.graphs.schedules import Influence, Schedule
 from deepity.graphs.wiring import Lesion, Wiring
 from deepity.layers.base import Parameter
-from deepity.optimizers.methods import Optimizer, as_optimizer
+from deepity.optimizers.methods import as_optimizer
 from deepity.optimizers.step import Scales, optimizer_step
 from deepity.rules.options import RATES, Options, copy_with, distribution
 from deepity.rules.targets import refuse_double_links
@@ -51,6 +53,9 @@ class Model(ABC, Generic[OptionsT]):
     def of(cls, wiring: Wiring, schedule: str, options: Any, frozen: tuple[str, ...] = ()) -> Self:
         if not cls.overwrites_states:
             refuse(wiring.dynamics, "can be used only in a FeedbackNet, since a PCN settles.")
+        else:
+            proximal = [repr(x) for x, node in wiring.nodes.items() if node.prox is not None]
+            refuse(proximal, "has a prox=, which needs a PCN. Here, use an activation.")
         influences = cls.influences(pruned(wiring))
         return cls(wiring, Schedule(schedule, wiring, influences), options, frozen)
 
@@ -71,6 +76,7 @@ class Model(ABC, Generic[OptionsT]):
     def with_options(self, options: OptionsT) -> Self:
         model = replace(self, options=options)
         refuse_double_links(self.wiring, model.terms)  # finding which refuses unsuitable options
+        _ = model.rate_scales
         return model
 
     def with_rate(self, name: str, rate: float | None) -> Self:
@@ -113,14 +119,43 @@ class Model(ABC, Generic[OptionsT]):
         still = wiring.still_keys(self.frozen)
         learning = {key: x for key, x in gradients.items() if key not in still}
         optimizer = as_optimizer(self.options.optimizer)
-        return optimizer_step(
-            optimizer, current, learning, argument("learning_rate"), decay, scales=scales
-        )
+        if (most := self.options.clip_norm) is not None:
+            norm = ops.sqrt(sum(ops.sum(ops.square(x)) for x in learning.values()))
+            factor = ops.minimum(most / (norm + 1e-6), 1)  # as PyTorch's clip_grad_norm_
+            learning = {key: x * factor for key, x in learning.items()}
+        rates = {
+            key: argument("learning_rate") * self.rate_scales.get(key, 1.0) for key in learning
+        }
+        changed = optimizer_step(optimizer, current, learning, rates, decay, scales=scales)
+        return changed | self._constrained({key: changed[key] for key in learning})
+
+    @cached_property
+    def rate_scales(self) -> dict[str, float]:
+        """By weight."""
+        wiring, scales = self.wiring, dict[str, float]()
+        for given, factor in (self.options.rate_scales or {}).items():
+            edges = (wiring.edges[name] for name in edges_meant(wiring, [given], whole_way=True))
+            keys = [key for edge in edges for key in wiring.keys_of(edge)]
+            refuse([f"rate_scales[{given!r}]"] * (not keys), "has no weights to scale the rate of.")
+            for key in keys:
+                if scales.setdefault(key, factor) != factor:
+                    raise ValueError(f"rate_scales gives {key!r} two different factors.")
+        return scales
+
+    def constraining(self) -> Program:
+        """The program that makes newly drawn weights meet their constraints."""
+        return program_of({}, self._constrained(self.wiring.weights()))
+
+    def _constrained(self, weights: Tensors) -> Tensors:
+        rules = {key: self.wiring.parameters[key].constraint for key in weights}
+        return {key: rule(weights[key]) for key, rule in rules.items() if rule}
 
     def completed(self, gradients: Tensors, statistics: Mapping[str, Tensor]) -> Tensors:
         """Trace a step's second half. The statistics "scale/<key>" and "regime" are `Scales`."""
         sizes = {k: statistics[f"scale/{k}"] for k in gradients if f"scale/{k}" in statistics}
-        scales = Scales(sizes, statistics.get("regime")) if sizes else None
+        scales = (
+            Scales(sizes, statistics.get("regime")) if sizes or "regime" in statistics else None
+        )
         return self.optimized(gradients, {}, scales) | self.tracked(statistics)
 
     def tracked(self, statistics: Mapping[str, Tensor]) -> Tensors:
@@ -145,7 +180,8 @@ class Model(ABC, Generic[OptionsT]):
 
     @cached_property
     def _choices(self) -> str:
-        options = (x for name, x in vars(self.options).items() if name not in RATES)
-        named = (id(x) if isinstance(x, Optimizer) else x for x in options)
+        options = vars(self.options).items()
+        fixed = (x for name, x in options if name not in RATES or not isinstance(x, Real | None))
+        named = (x if isinstance(x, str | Real | dict | None) else id(x) for x in fixed)
         lesions = sorted(map(repr, self.wiring.lesions))
         return repr((lesions, self.schedule.name, self.frozen, *named))

@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
-from dataclasses import dataclass, fields, replace
-from numbers import Real
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar
 
-from deepity.errors import one_of, real_number, refuse, suggestion, whole_number
+from deepity.errors import one_of, real_number, suggestion, whole_number
 from deepity.layers.base import Initializer
 from deepity.optimizers.methods import Optimizer, as_optimizer
 
 T = TypeVar("T")
 
-INITS = ("forward", "zeros", "random")
-FEEDBACKS = ("transpose", "random", "direct")
-RULES = ("pc", "backprop")
-RATES = (
-    "learning_rate",
-    "inference_rate",
-    "feedback_rate",
-)  # given at each call, never compiled in
-# The options that mean something only where states settle in training.
-SETTLING_OPTIONS = (
-    *("init", "feedback", "precision_rate", "nudge", "noise"),
-    *("use_ipc", "use_epc", "use_momentum"),
-)
+# These are given at each call, and never compiled in.
+RATES = ("learning_rate", "inference_rate", "feedback_rate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +27,8 @@ class Options:
     seed: int | None = None
     dist: str | None = None
     use_cross_entropy: bool = False
+    clip_norm: float | None = None
+    rate_scales: Mapping[Any, float] | None = None
 
     def __post_init__(self) -> None:
         real_number("learning_rate", self.learning_rate)
@@ -46,6 +36,17 @@ class Options:
         as_optimizer(self.optimizer)
         if self.seed is not None:
             whole_number("seed", self.seed, least=0)
+        if self.clip_norm is not None:
+            real_number("clip_norm", self.clip_norm, least=1e-30)
+        if not isinstance(self.rate_scales, Mapping | None):
+            raise TypeError(
+                f"rate_scales must be a dict from edges to factors, not {self.rate_scales!r}."
+            )
+        for edge, factor in (self.rate_scales or {}).items():
+            real_number(f"rate_scales[{edge!r}]", factor)
+        for name, value in vars(self).items():
+            if isinstance(value, Mapping):  # a copy, which the caller cannot change
+                object.__setattr__(self, name, dict(value))
         if self.dist is not None:
             distribution(self.dist)
         for option in fields(self):
@@ -64,68 +65,6 @@ class Options:
         """A copy with one rate changed, quick enough to make for every batch."""
         is_automatic = rate is None and name == "inference_rate"
         return copy_with(self, name, None if is_automatic else real_number(name, rate))
-
-
-@dataclass(frozen=True, kw_only=True)
-class PCOptions(Options):
-    """The options of a predictive coding network."""
-
-    inference_rate: float | None = None
-    init: str = "forward"
-    rule: str = "pc"
-    feedback: str = "transpose"
-    feedback_rate: float = 1e-2
-    psi_optimizer: str | Optimizer = "ADAMW"
-    precision_rate: float = 0.0
-    use_mu_pc_scaling: bool = False
-    use_residual_connections: bool = False
-    use_ipc: bool = False
-    use_epc: bool = False
-    use_momentum: bool = False
-    momentum_beta: float = 0.9
-    nudge: float = 1.0
-    noise: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.inference_rate is not None:
-            real_number("inference_rate", self.inference_rate)
-        one_of("init", self.init, INITS)
-        one_of("rule", self.rule, RULES)
-        one_of("feedback", self.feedback, FEEDBACKS)
-        as_optimizer(self.psi_optimizer)
-        for name in ("feedback_rate", "precision_rate", "noise"):
-            real_number(name, getattr(self, name))
-        real_number("momentum_beta", self.momentum_beta, below=1)
-        if not isinstance(self.nudge, Real) or not 0 < abs(float(self.nudge)) < math.inf:
-            raise ValueError(f"nudge must be a finite number other than 0, not {self.nudge!r}.")
-        if self.rule == "backprop":
-            refuse(
-                self.chosen(*SETTLING_OPTIONS),
-                "cannot be used with rule='backprop', which settles nothing.",
-            )
-        if self.nudge < 0:
-            refuse(
-                self.chosen("init"),
-                "cannot be used with a negative nudge, which would climb the errors that such a "
-                "start leaves. Use a positive nudge, or init='forward'.",
-            )
-        if self.feedback != "direct":
-            refuse(self.chosen("feedback_rate", "psi_optimizer"), "needs feedback='direct'.")
-
-    def chosen(self, *names: str) -> list[str]:
-        """Those of these options that are not at their defaults, as "name=value"."""
-        values = {name: getattr(self, name) for name in names}
-        return [f"{name}={x!r}" for name, x in values.items() if x != getattr(PCOptions, name)]
-
-    @property
-    def chosen_direct(self) -> list[str]:
-        return self.chosen("feedback") if self.feedback == "direct" else []
-
-    def under(self, rule: str) -> PCOptions:
-        """The options that train the same network by this rule."""
-        dropped = (*SETTLING_OPTIONS, "feedback_rate", "psi_optimizer") if rule != "pc" else ()
-        return replace(self, rule=rule, **{name: getattr(PCOptions, name) for name in dropped})
 
 
 def copy_with(frozen: T, name: str, value: Any) -> T:

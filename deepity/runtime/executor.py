@@ -71,6 +71,8 @@ class Executor:
             self.rng = np.random.default_rng(whole_number("seed", seed, least=0))
         self.use(self.workspace_of(model.initial_variables(self.rng), self.device), self.device)
         self.has_weights, self.is_trained = True, False
+        if any(p.constraint for p in self.parameters.values()):
+            self.run(model, (Model.constraining,), {"batch": 1, "steps": 0})
 
     def ready(self, model: Model[Any]) -> Workspace:
         """The workspace, with default weights if the network was never configured."""

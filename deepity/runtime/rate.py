@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,8 +76,8 @@ class RateController:
             0,
         )  # for underflow: at which rate and steps, and how many layers
 
-    def rate(self, model: PCModel) -> float:
-        chosen = model.options.inference_rate
+    def rate(self, model: PCModel) -> Any:
+        chosen = model.options.inference_rate if model.rates_vary else model.chosen_rate(True)
         return self.state.automatic_rate if chosen is None else chosen
 
     def attempt(self, call: Call) -> dict[str, Array]:
@@ -103,11 +103,13 @@ class RateController:
 
         Other clamps meet other curvatures, so an automatic rate may be lowered for this call.
         """
-        rate = call.model.options.inference_rate
+        model, is_training = call.model, call.query.is_training
+        rate = model.chosen_rate(is_training)
         if rate is None:
             rate = self.state.automatic_rate
-            if call.steps and rate * (sharpest := self._curvature(call, rate)[0]) > STABLE_PRODUCT:
-                rate = _rate_for(sharpest, rate)
+            if call.steps:
+                sharpest = self._curvature(call, rate)[0] * _stiffness(model, is_training)
+                rate = rate if rate * sharpest <= STABLE_PRODUCT else _rate_for(sharpest, rate)
         while float((results := self._run(call, rate))["invalid"]):
             rate = self._lowered(call, rate)
         return results
@@ -131,7 +133,9 @@ class RateController:
             arguments["keys"] = self.executor.noise_keys(model, count, call.step)
         executor, hops = self.executor, model.least_training_steps
         if not call.reads_errors or (
-            _is_plain_enough(hops, rate, call.steps) and not executor.is_scaled
+            _is_plain_enough(hops, rate, call.steps)
+            and not model.rates_vary
+            and not executor.is_scaled
         ):
             return executor.run(model, call.recipe, arguments, call.step)
         results = executor.run(model, (keeping_changes, *call.recipe), arguments, call.step)
@@ -165,16 +169,16 @@ class RateController:
             )
 
     def _training_rate(self, call: Call) -> float:
-        options = call.model.options
-        if options.inference_rate is not None:
-            return options.inference_rate
+        model = call.model
+        if (chosen := model.chosen_rate(True)) is not None:
+            return chosen
         rate, countdown, gap = self.state
         if countdown <= 0:
-            if options.rule == "pc":
-                sharpest, _ = self._curvature(call, rate)
-                sharpest /= ERROR_BASED_PRODUCT if options.use_epc else 1
+            if model.options.rule != "backprop":
+                sharpest = self._curvature(call, rate)[0] * _stiffness(model, True)
+                sharpest /= ERROR_BASED_PRODUCT if model.options.use_epc else 1
                 # It climbs by one rung at most, since one easy batch proves little.
-                rate = _rate_for(sharpest, rate * RUNG)
+                rate = _rate_for(sharpest, min(rate * RUNG if gap else 1, model.rule.highest_rate))
             countdown = gap = min(gap + GAP_GROWTH, LONGEST_GAP)
         self.state = RateState(rate, countdown - 1, gap)
         return rate
@@ -191,7 +195,12 @@ class RateController:
                 "The energy is out of range at any inference_rate: the weights or the data are "
                 f"too large. Scale the data, or lower learning_rate. {end}"
             )
-        if options.inference_rate is not None:
+        if call.model.rates_vary:
+            raise DivergenceError(
+                f"Node {node!r} blew up while settling. Lower its inference_rate, or use None for "
+                f"the automatic rate. {end}"
+            )
+        if call.model.chosen_rate(call.query.is_training) is not None:
             also = ", or a lower learning_rate" if options.use_ipc else ""
             raise DivergenceError(
                 f"Node {node!r} blew up while settling at inference_rate={rate:g}. Try "
@@ -223,11 +232,16 @@ def _is_plain_enough(hops: int, rate: float, steps: int) -> bool:
     return not steps or attenuation(hops, rate, steps) * LAYER_GAIN**hops >= PLAIN_SHARE
 
 
+def _stiffness(model: PCModel, is_training: bool) -> float:
+    """How much lower than plain settling's the rate must be."""
+    return (model.rule.stiffness if is_training else 1) * 2 / model.solver.stability
+
+
 def _rate_for(curvature: float, most: float) -> float:
     """The highest rung that is at most 1 / `curvature`, and at most `most`.
 
     A curvature that overflowed says nothing, and the energy will show whether the rate holds.
     """
-    limit = min(most, 1 / curvature if 0 < curvature < math.inf else most, HIGHEST_RATE)
+    limit = min(most, 1 / curvature if 0 < curvature < math.inf else most)
     rungs = math.ceil(math.log(HIGHEST_RATE / limit, RUNG) - 1e-9) if limit else math.inf
     return float(HIGHEST_RATE / RUNG**rungs)

@@ -32,6 +32,17 @@ class Settled:
     history: dict[str, Array] = field(default_factory=dict)
     error_history: dict[TermKey, Array] = field(default_factory=dict)
     energy_history: dict[TermKey, Array] = field(default_factory=dict)
+    pulls: dict[str, Array] = field(default_factory=dict)  # minus the gradient in each free state
+    _gradients: dict[str, Array] | None = field(default=None, repr=False)
+
+    @property
+    def gradients(self) -> dict[str, Array]:
+        """The energy's gradient in each weight at these states, averaged over the batch."""
+        if self._gradients is None:
+            raise AttributeError(
+                "These cost a pass over the weights: call settle with gradients=True."
+            )
+        return self._gradients
 
 
 def settled_from(
@@ -41,18 +52,23 @@ def settled_from(
     terms: Sequence[Term],
     steps: int,
     watched: Sequence[str] = (),
+    gradients: dict[str, Array] | None = None,
 ) -> Settled:
     """`returned` turns one of the program's results into an array for the user."""
     steps = int(returned(results["steps"]).max()) if "steps" in results else steps
-    states, errors, energies = {}, {}, {}
+    states, errors, energies, pulls = {}, {}, {}, {}
     for name in (*wiring.states, *watched):
         states[name] = shaped(returned(results["state/" + name]), wiring.shapes[name])
+        if (pull := results.get("pull/" + name)) is not None:
+            pulls[name] = shaped(returned(pull), wiring.shapes[name])
     for index, term in enumerate(terms):
         errors[term.key] = shaped(returned(results[f"error/{index}"]), states[term.node].shape[1:])
         energies[term.key] = returned(results[f"energy/{index}"]).ravel()
     total, converged = (returned(results[name]).ravel() for name in ("total", "converged"))
     if "record/state/" + wiring.states[0] not in results:
-        return Settled(states, errors, total, energies, steps, converged != 0)
+        return Settled(
+            states, errors, total, energies, steps, converged != 0, {}, {}, {}, pulls, gradients
+        )
 
     def history(role: str, names: Iterable[Any], last: dict[Any, Array]) -> dict[Any, Array]:
         earlier = (returned(results[f"record/{role}/{name}"][:steps]) for name in names)
@@ -66,4 +82,6 @@ def settled_from(
         history("state", states, states),
         history("error", range(len(terms)), errors),
         history("energy", range(len(terms)), energies),
+        pulls,
+        gradients,
     )

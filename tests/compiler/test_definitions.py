@@ -21,6 +21,7 @@ SPECIAL = [np.nan, np.inf, -np.inf, 0.0, 1.5, -2.0]
 IN_PYTORCH = {
     "stop_gradient": torch.detach,
     "where": lambda c, a, b: torch.where(c != 0, a, b),
+    "surrogate": lambda c, a, b: torch.where(c != 0, a, b),
     "larger": torch.maximum,
     "smaller": torch.minimum,
     "equal": torch.eq,

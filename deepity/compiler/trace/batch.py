@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 
 from deepity.compiler.ir.node import Argument, Kind, Variable, intern
 from deepity.compiler.trace import algebra, ops, structured
 from deepity.compiler.trace.tensor import EXACT_COUNT, Operand, Shape, Tensor, matrix_type
+
+N = TypeVar("N", bound=Tensor | float)
 
 HASH_RANGE = EXACT_COUNT
 
@@ -52,9 +55,11 @@ def total(parts: Iterable[Tensor]) -> Tensor:
     return reduce(Tensor.__add__, parts, zero_samples(()))
 
 
-def spread(numbers: Tensor, like: Tensor) -> Tensor:
-    """One number for each sample, shaped to broadcast against `like`."""
-    return Tensor(numbers.node, (1,) * len(like.dims))
+def spread(numbers: N, like: Tensor) -> N:
+    """One number for each sample, shaped to broadcast against `like`. One for all stays so."""
+    if isinstance(numbers, Tensor) and numbers.batched:
+        return Tensor(numbers.node, (1,) * len(like.dims))  # type: ignore[return-value]
+    return numbers
 
 
 def batch_sum(x: Tensor) -> Tensor:

@@ -131,6 +131,15 @@ where = Elementwise(
     operands=3,
 )
 
+# Its second argument's value, with the gradient going to its third. The first is 1.
+surrogate = _operator(
+    "surrogate",
+    lambda g, y, one, value, x: (None, None, g),
+    3,
+    change=lambda y, one, value, x: value.by,
+    variant_of=where,
+)
+
 negative = _operator(
     "negative", lambda g, y, x: (-g,), 1, fold=operator.neg, change=lambda y, x: -x.by
 )

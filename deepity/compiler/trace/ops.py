@@ -30,6 +30,13 @@ def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> T
     return floored if max is None else smaller(max, floored)
 
 
+def custom_gradient(value: Tensor, like: Tensor) -> Tensor:
+    """`value`, with the gradient that `like` would have in its place."""
+    if value.shape != like.shape:
+        raise ValueError(f"custom_gradient needs equal shapes, not {value.shape} and {like.shape}.")
+    return elementwise.surrogate(1, value, like)
+
+
 def softplus(x: Tensor) -> Tensor:
     """log(1 + exp(x)), without overflow."""
     shift = stop_gradient(maximum(x, 0))
@@ -145,7 +152,7 @@ def _reduced(
 _ELEMENTWISE = (x for x in vars(elementwise).values() if isinstance(x, elementwise.Elementwise))
 _FUNCTIONS: tuple[Callable[..., Tensor], ...] = (
     *(op for op in _ELEMENTWISE if op.is_public),
-    *(sign, clip, softplus, zeros_like, sum, mean, max, min, softmax, log_softmax),
+    *(custom_gradient, sign, clip, softplus, zeros_like, sum, mean, max, min, softmax, log_softmax),
     *(reshape, permute_dims, concat, matmul),
     *(getattr(images, name) for name in images.__all__),
 )

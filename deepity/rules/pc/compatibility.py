@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from deepity.compiler.autodiff.gradients import placeholder
 from deepity.compiler.ir.node import walk
 from deepity.compiler.trace.batch import zero_samples
-from deepity.errors import refuse
+from deepity.errors import one_of, refuse
 from deepity.graphs.wiring import Wiring
 from deepity.rules.energies import Gaussian
-from deepity.rules.options import PCOptions
 from deepity.rules.pc.energy import NetworkEnergy
+from deepity.rules.pc.options import PCOptions
+from deepity.rules.pc.published import as_rule
 
 
 def check_options(wiring: Wiring, options: PCOptions) -> None:
+    rule = as_rule(options.rule)
+    for name in ("inference_rate", "precision"):
+        for node in option if isinstance(option := getattr(options, name), Mapping) else ():
+            one_of(f"state in {name}", node, wiring.states)
+    for name, node in wiring.nodes.items():
+        if node.prox is not None:
+            unsuited = options.chosen("use_epc") + options.chosen("rule") * (
+                "prox" not in rule.takes
+            )
+            refuse(unsuited, f"cannot take the prox= of {name!r}.")
     for edge in wiring.edges.values():
         if edge.feedback or edge.delay:
             refuse(
-                options.chosen("use_epc", "rule"),
+                options.chosen("use_epc") + options.chosen("rule") * rule.needs_forward_graph,
                 f"needs one pass to give every state, but edge {edge.name!r} reads an earlier "
                 "step. Use plain PC, or a FeedbackNet for backpropagation through time.",
             )
@@ -38,7 +49,11 @@ def check_clamps(wiring: Wiring, options: PCOptions, clamped: Collection[str]) -
     if not all(name in clamped for name in wiring.outputs):
         refuse(options.chosen("nudge") + options.chosen_direct, "needs Y.")
     for name in wiring.states:
-        if name not in clamped and not wiring.incoming[name]:
+        if (
+            name not in clamped
+            and not wiring.incoming[name]
+            and as_rule(options.rule).needs_forward_graph
+        ):
             refuse(options.chosen("rule"), f"cannot infer {name!r}, so needs it to be given.")
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Self
+from typing import Any, Self
 
 from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.trace import ops
@@ -24,6 +24,7 @@ from deepity.graphs.graph import Edge
 from deepity.graphs.schedules import Schedule
 from deepity.graphs.signals import Read, Signals
 from deepity.graphs.wiring import Wiring
+from deepity.layers.constraints import L1, as_prox
 from deepity.rules.experiments import Changes
 from deepity.rules.terms import Term
 
@@ -49,6 +50,12 @@ class NetworkEnergy:
     fixed_reads: Mapping[str, Tensor] = field(default_factory=dict)
     context: Context = field(default_factory=Context)
     changed: Changes = field(default_factory=Changes)
+    # Each is a number, a dict by node, or a function of the node and the step.
+    precision: Any = 1.0
+    rates: Any = 1.0  # multiplies the call's
+    step: Tensor | float = 0.0
+    # A rule's own version of a term's energy, from that energy and the error.
+    rescored: Callable[[NetworkEnergy, Term, Tensor, Tensor], Tensor] | None = None
     watched: Sequence[str] = ()  # the junctions and edges to report beside the states
 
     @property
@@ -60,6 +67,10 @@ class NetworkEnergy:
     def followers(self) -> dict[str, Term]:
         """The nodes that, where free, are their prediction and do not settle."""
         return {term.node: term for term in reversed(self.terms) if not term.energy.settles}
+
+    @cached_property
+    def settling(self) -> list[str]:
+        return [name for name in self.free if name not in self.followers]
 
     def with_weights(self, variables: Mapping[str, Tensor]) -> Self:
         """The same energy, with any weights that are among these variables."""
@@ -122,6 +133,10 @@ class NetworkEnergy:
         each = term.energy(state, drive)
         if term in self.log_precisions:
             each = each * ops.exp(self.log_precisions[term])
+        if term.reads:
+            each = each * self._for(self.precision, term.node, each)
+            if self.rescored:
+                each = self.rescored(self, term, each, state - term.energy.prediction(drive))
         if not term.energy.settles:
             each = each * self.held(term.node)
         return term.weight * per_sample(each)
@@ -132,17 +147,18 @@ class NetworkEnergy:
         return total(self.score(term, *self.compared(term, states)) for term in terms)
 
     def total(self, states: Tensors, terms: Sequence[Term] | None = None) -> Tensor:
-        """The cost, less half of every log-precision."""
+        """The cost, less half of every log-precision; and if it is of all the terms, any `L1`."""
+        proxes = ((x, self.wiring.nodes[x].prox) for x in self.free if terms is None)
+        sparse = total(p.weight * per_sample(abs(states[x])) for x, p in proxes if type(p) is L1)
         terms = self.terms if terms is None else terms
         logs = (
             t.weight * ops.sum(self.log_precisions[t]) for t in terms if t in self.log_precisions
         )
-        return self.cost(states, terms) - 0.5 * total(logs)
+        return self.cost(states, terms) - 0.5 * total(logs) + sparse
 
     def weighted(self, x: Tensor) -> Tensor:
         """Each sample's part of `x`, times that sample's weight."""
-        weight = self.sample_weight
-        return x * (spread(weight, x) if isinstance(weight, Tensor) else weight)
+        return x * spread(self.sample_weight, x)
 
     # Gradients
 
@@ -196,21 +212,35 @@ class NetworkEnergy:
         """The energy and the clamps within a step, where timed interventions act too."""
         changed, fixed = self.changed.within(loop), set(self.clamped).difference(self.free)
         clamps = {name: changed.timed(name, x) for name, x in position.items() if name in fixed}
-        return replace(self, changed=changed), position | clamps
+        return replace(self, changed=changed, step=loop.step), position | clamps
 
     def unopposed(self, position: Tensors, pulls: Tensors) -> Iterator[Tensor]:
-        """The pulls, less what interventions undo of a step along them."""
-        rate = argument("inference_rate")
+        """The pulls, less what interventions and proximal steps undo of a step along them."""
         for name, pull in pulls.items():
-            if name in self.changed:
-                length = 1.0 if name in self.followers else rate * self.mobility(name)
-                moved = self.changed(name, position[name] + length * pull)
+            if name in self.changed or self.wiring.nodes[name].prox is not None:
+                length = 1.0 if name in self.followers else self.rate(name, pull)
+                moved = self.changed(
+                    name, self.proximal(name, position[name] + length * pull, length)
+                )
                 pull = self.holding(name, ops.zeros_like(pull), (moved - position[name]) / length)
             yield pull
 
     def followed(self, name: str, position: Tensors) -> Tensor:
         """A follower's prediction."""
         return self.prediction(self.followers[name], self.reader(self.at(position)[1]))
+
+    def rate(self, name: str, like: Tensor) -> Tensor:
+        factor: Tensor | float = self._for(self.rates, name, like)
+        return argument("inference_rate") * factor * self.mobility(name)
+
+    def proximal(self, name: str, value: Tensor, rate: Tensor | float) -> Tensor:
+        prox = self.wiring.nodes[name].prox
+        return value if prox is None else as_prox(prox)(value, rate)
+
+    def _for(self, option: Any, name: str, like: Tensor) -> Any:
+        if callable(option):
+            return option(name, spread(zero_samples(()) + self.step, like))
+        return option.get(name, 1.0) if isinstance(option, Mapping) else option
 
     def mobility(self, name: str) -> Tensor | float:
         """1 / max(precision, 1), which keeps a growing precision from upsetting the steps."""

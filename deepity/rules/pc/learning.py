@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from deepity.compiler.autodiff.gradients import gradient
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import (
     argument,
     batch_mean,
     batch_sum,
-    per_batch,
     per_sample,
     total,
 )
 from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.errors import one_of
 from deepity.optimizers.methods import Adam, as_optimizer
 from deepity.optimizers.step import Scales, optimizer_step
 from deepity.rules.model import buffer_statistics
@@ -23,7 +24,9 @@ from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.model import Outcome, PCModel, Query
 from deepity.rules.pc.modifiers import Incremental
 from deepity.rules.pc.precisions import precision_slopes
+from deepity.rules.pc.published import Backprop, PredictiveCoding
 from deepity.rules.pc.start import starting_states, with_held_statistics
+from deepity.rules.pc.view import ByTerm, Trial, View
 from deepity.rules.terms import edges_of, leading_terms
 from deepity.rules.update import Update
 
@@ -31,104 +34,111 @@ GRADIENT_PER_ENERGY = 10  # on large data, both grow as its square
 
 
 def training_update(model: PCModel, query: Query) -> Update[Outcome | None]:
-    check_clamps(model.wiring, model.options, query.clamped)
-    return (_by_backprop if model.options.rule == "backprop" else _by_settling)(model, query)
-
-
-def _by_settling(model: PCModel, query: Query) -> Update[Outcome | None]:
     options = model.options
-    energy, valid = _without_label_leaks(model, query)
+    check_clamps(model.wiring, options, query.clamped)
+    energy, guessed = _without_label_leaks(model, query)
     clamp = model.given("clamp", query.clamped)
-    valid = model.is_usable(query) & valid
     if options.nudge != 1:
         clamp |= _nudged(energy, clamp, float(options.nudge))
-    start = starting_states(energy, options.init, clamp, {})
-
-    def unnudged(gradients: Tensors) -> Tensors:
-        return {key: x / float(options.nudge) for key, x in gradients.items()}
-
-    def learn(gradients: Tensors, changed: Tensors) -> Tensors:
-        scales = Scales({}) if query.keeps_changes else None
-        return changed | model.optimized(unnudged(gradients), changed, scales)
-
-    early: Tensors = {}
-    changed: Tensors = {}
-    if model.direct:
-        forward = starting_states(energy, "forward", clamp, {})
-        early = model.direct.weight_gradients(energy, forward)
-        changed = learn(early, changed)
-        energy = energy.with_weights(changed)
-
-    incremental = [Incremental(learn, changed)] if options.use_ipc else []
-    outcome = model.settle(energy, start, query, *incremental)
-    energy, states = outcome.settling.energy, outcome.settling.states
-    gradients = energy.weight_gradients(states)
-    if not incremental and not model.direct:
-        return _concluded(model, query, outcome, unnudged(gradients), valid)
-    changed = outcome.settling.memories[-1] if incremental else learn(gradients, changed)
-    if model.direct:
-        optimizer, rate = as_optimizer(options.psi_optimizer), argument("feedback_rate")
-        slopes = unnudged(model.direct.psi_gradients(energy, states))
-        changed |= optimizer_step(optimizer, {}, slopes, rate, {}, "psi_optimizer")
-    gradients = unnudged({key: x + early.get(key, 0.0) for key, x in gradients.items()})
-    return _concluded(model, query, outcome, gradients, valid, changed)
+    trial = Trial(model, query, energy, clamp)
+    start = starting_states(energy, options.init, clamp, model.given("start", query.started))
+    changed = None
+    if model.direct or options.use_ipc:
+        gradients, changed = _in_mid_batch(trial, start)
+    else:
+        gradients = _unnudged(model, _checked(model, model.rule.learn(View(trial, energy, start))))
+    # A rule that frees the targets has no use for the guess.
+    is_guessed = any(x.settling.energy.fixed_reads for x in trial.outcomes)
+    return _concluded(trial, gradients, guessed if is_guessed else 1.0, changed)
 
 
 def settled_update(model: PCModel, query: Query, outcome: Outcome) -> Update[Outcome | None]:
     """Learn from states that have settled, however they were asked to."""
-    gradients = outcome.settling.energy.weight_gradients(outcome.settling.states)
-    return _concluded(model, query, outcome, gradients, model.is_usable(query))
+    energy, states = outcome.settling.energy, outcome.settling.states
+    trial = Trial(model, query, energy, {}, [outcome])
+    return _concluded(trial, View(trial, energy, states).gradients())
 
 
-def _by_backprop(model: PCModel, query: Query) -> Update[Outcome | None]:
-    """The control: the gradient of the energy after the forward pass, through that pass."""
-    energy, clamp = model.energy(query), model.given("clamp", query.clamped)
+def _in_mid_batch(trial: Trial, start: Tensors) -> tuple[Tensors, Tensors]:
+    """The gradients and changed variables, where the optimiser steps before or while settling."""
+    model, energy, options = trial.model, trial.energy, trial.model.options
 
-    def loss(weights: Tensors) -> Tensor:
-        trial = energy.with_weights(weights)
-        return energy.weighted(trial.cost(starting_states(trial, "forward", clamp, {})))
+    def learn(gradients: Tensors, changed: Tensors) -> Tensors:
+        scales = Scales({}) if trial.query.keeps_changes else None
+        return changed | model.optimized(_unnudged(model, gradients), changed, scales)
 
-    sums = gradient(lambda weights: [loss(weights)], energy.weights)
-    gradients = {key: per_batch(x) for key, x in sums.items()}
-    mean = batch_mean(loss(energy.weights))
-    statistics = _buffers(with_held_statistics(energy, clamp))
-    changed = model.completed(gradients, statistics)
-    valid = model.is_usable(query) & _usable(model, mean, gradients, changed)
-    return Update(gradients, changed, mean, valid, None, statistics)
+    early: Tensors = {}
+    changed: Tensors = {}
+    if model.direct:
+        early = model.direct.weight_gradients(energy, trial.forward.states)
+        changed = learn(early, changed)
+        energy = energy.with_weights(changed)
+
+    incremental = [Incremental(learn, changed)] if options.use_ipc else []
+    trial.outcomes.append(model.settle(energy, start, trial.query, *incremental))
+    settling = trial.outcomes[-1].settling
+    gradients = settling.energy.weight_gradients(settling.states)
+    changed = settling.memories[-1] if incremental else learn(gradients, changed)
+    if model.direct:
+        slopes = _unnudged(model, model.direct.psi_gradients(settling.energy, settling.states))
+        optimizer, rates = (
+            as_optimizer(options.psi_optimizer),
+            dict.fromkeys(slopes, argument("feedback_rate")),
+        )
+        changed |= optimizer_step(optimizer, {}, slopes, rates, {}, "psi_optimizer")
+    return _unnudged(model, {key: x + early.get(key, 0.0) for key, x in gradients.items()}), changed
+
+
+def _unnudged(model: PCModel, gradients: Tensors) -> Tensors:
+    return {key: x / float(model.options.nudge) for key, x in gradients.items()}
+
+
+def _checked(model: PCModel, gradients: Any) -> Tensors:
+    if not isinstance(gradients, Mapping):
+        raise TypeError(f"A rule's learn must return a dict of gradients, not {gradients!r}.")
+    shapes = {key: x.dims for key, x in model.wiring.weights().items()}
+    for key, x in gradients.items():
+        if getattr(x, "shape", None) != shapes[one_of("weight", key, shapes)]:
+            raise ValueError(
+                f"The rule's gradient for {key!r} must have shape {shapes[key]}, not {x!r}."
+            )
+    return dict(gradients)
 
 
 def _concluded(
-    model: PCModel,
-    query: Query,
-    outcome: Outcome,
-    gradients: Tensors,
-    valid: Tensor | float,
-    changed: Tensors | None = None,
+    trial: Trial, gradients: Tensors, valid: Tensor | float = 1.0, changed: Tensors | None = None
 ) -> Update[Outcome | None]:
-    """`changed` is given where the rule has already taken the optimiser's steps."""
-    energy, states = outcome.settling.energy, outcome.settling.states
+    """`changed` is given where the optimiser has already taken its steps."""
+    model, last = trial.model, trial.outcomes[-1] if trial.outcomes else None
+    if last:
+        energy, states = replace(last.settling.energy, rescored=None), last.settling.states
+    else:
+        states = trial.forward.states
+        energy = with_held_statistics(trial.energy, states)
     statistics = precision_slopes(energy, states) | _buffers(energy)
+    statistics |= {f"rule/{name}": x for name, x in trial.kept.items()}
     if changed is None:
-        statistics |= _scales(energy, states) if query.keeps_changes else {}
+        statistics |= _scales(energy, trial.deltas) if trial.query.keeps_changes else {}
         changed = model.completed(gradients, statistics)
     else:
         changed = changed | model.tracked(statistics)
-    mean = batch_mean(energy.weighted(energy.total(states)))
-    valid = outcome.is_valid & valid & _usable(model, mean, gradients, changed)
-    return Update(gradients, changed, mean, valid, outcome, statistics)
+    mean = batch_mean(
+        energy.weighted(energy.total(states) if trial.reported is None else trial.reported)
+    )
+    valid = model.is_usable(trial.query) & valid & _usable(model, mean, gradients, changed)
+    for outcome in trial.outcomes:
+        valid = valid & outcome.is_valid
+    return Update(gradients, changed, mean, valid, last, statistics)
 
 
 def _buffers(held: NetworkEnergy) -> Tensors:
     return buffer_statistics(held.context.updated(held.wiring.buffer_values()))
 
 
-def _scales(energy: NetworkEnergy, states: Tensors) -> Tensors:
+def _scales(energy: NetworkEnergy, deltas: ByTerm) -> Tensors:
     """For each weight, its prediction's share of all the error, which no square has underflowed."""
     wiring, scales = energy.wiring, {"regime": argument("inference_rate") * argument("steps")}
-    sizes = {
-        term: per_sample(abs(energy.slopes(term, *energy.compared(term, states))[1]))
-        for term in energy.terms
-    }
+    sizes = {x: per_sample(abs(deltas[x.key])) for x in energy.terms if x.key in deltas}
     whole = batch_sum(total(sizes.values()))
     for term, size in sizes.items():
         share = batch_sum(size) / whole
@@ -144,7 +154,8 @@ def _usable(model: PCModel, energy: Tensor, gradients: Tensors, changed: Tensors
     stands in for their size. An overflow in Adam's squares would stop learning for good.
     """
     squares = isinstance(as_optimizer(model.options.optimizer), Adam)
-    sums = [ops.sum(x) for key, x in gradients.items() if key in changed and model.has_poles]
+    is_doubtful = model.has_poles or type(model.rule) not in (PredictiveCoding, Backprop)
+    sums = [ops.sum(x) for key, x in gradients.items() if key in changed and is_doubtful]
     return ops.isfinite(sum(sums, ops.square(GRADIENT_PER_ENERGY * energy) if squares else energy))
 
 

@@ -22,15 +22,17 @@ from deepity.graphs.graph import Edge
 from deepity.graphs.interventions import intervention_arguments
 from deepity.layers.base import Parameter
 from deepity.rules.model import Model
-from deepity.rules.options import PCOptions, distribution
+from deepity.rules.options import distribution
 from deepity.rules.pc.compatibility import check_options, refuse_unbounded
 from deepity.rules.pc.depth import mu_pc_multipliers, with_skips
 from deepity.rules.pc.direct_feedback import DirectFeedback
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.error_based import ErrorBasedEnergy
 from deepity.rules.pc.experiments import checked_changes
-from deepity.rules.pc.modifiers import Delays, Langevin, Modifier, Momentum
+from deepity.rules.pc.modifiers import Delays, Langevin, Modifier, Solving
+from deepity.rules.pc.options import PCOptions, varies
 from deepity.rules.pc.precisions import learned_precision, precision_names
+from deepity.rules.pc.published import Backprop, as_rule
 from deepity.rules.pc.reach import (
     forward_reach,
     neighbours,
@@ -38,7 +40,9 @@ from deepity.rules.pc.reach import (
     steps_from,
     steps_to_learn,
 )
+from deepity.rules.pc.rule import Rule
 from deepity.rules.pc.settling import Settling, settle
+from deepity.rules.pc.solvers import MomentumSolver, Solver, as_solver
 from deepity.rules.pc.start import starting_states, swept_states, with_held_statistics
 from deepity.rules.targets import misfits
 from deepity.rules.terms import Term, terms_of
@@ -48,6 +52,7 @@ READOUT_SCALE = 0.01
 DESCENT_SLACK = 1e-6
 # Elsewhere it may rise by this factor, once a unit of error is added for every element.
 WANDERING_GROWTH = 10.0
+BLOW_UP = 1e6  # and by this, under a rule or a solver that need not lower it
 
 
 class Query(NamedTuple):
@@ -129,6 +134,37 @@ class PCModel(Model[PCOptions]):
         return with_skips(self.wiring, terms) if options.use_residual_connections else terms
 
     @cached_property
+    def rule(self) -> Rule:
+        return as_rule(self.options.rule)
+
+    @cached_property
+    def solver(self) -> Solver:
+        options = self.options
+        if options.use_momentum:
+            return MomentumSolver(float(options.momentum_beta))
+        return as_solver(options.solver)
+
+    def chosen_rate(self, is_training: bool) -> float | None:
+        """The rate that programs are given, unless it is automatic."""
+        rate = self.options.inference_rate
+        if rate is None:
+            return (self.rule.rate if is_training else None) or self.solver.rate
+        return 1.0 if self.rates_vary else rate
+
+    @cached_property
+    def rates_vary(self) -> bool:
+        return varies(self.options.inference_rate)
+
+    @cached_property
+    def hops(self) -> dict[str, int]:
+        """For each state that leads to an output, the most forward edges between the two."""
+        hops = dict.fromkeys(self.wiring.outputs, 0)
+        for term in (term for term in reversed(self.terms) if term.node in hops):
+            for source in (edge.source for edge in term.reads if not edge.feedback):
+                hops[source] = max(hops.get(source, 0), hops[term.node] + 1)
+        return hops
+
+    @cached_property
     def multipliers(self) -> dict[str, float]:
         residual = self.options.use_residual_connections
         return mu_pc_multipliers(self.wiring, residual) if self.options.use_mu_pc_scaling else {}
@@ -147,13 +183,19 @@ class PCModel(Model[PCOptions]):
         return {key: f"feedback/{key}" for key in weights if self.options.feedback == "random"}
 
     def under(self, rule: Any) -> PCModel:
-        """This network, trained by "pc" or by "backprop"."""
+        """This network, trained by another rule."""
         is_own = rule in (None, self.options.rule)
         return self if is_own else self.with_options(self.options.under(rule))
 
+    @property
+    def settling(self) -> PCModel:
+        """This network, with plain PC in place of backpropagation."""
+        return self.under("pc") if type(self.rule) is Backprop else self
+
     @cached_property
     def draws_noise(self) -> bool:
-        return self.options.init == "random" or self.options.noise > 0 or self.wiring.draws_noise
+        is_random = self.options.init == "random" or self.rule.is_random
+        return is_random or self.options.noise > 0 or self.wiring.draws_noise
 
     def has_free_states(self, query: Query) -> bool:
         return any(x not in query.clamped or x in query.masked for x in self._settling_states)
@@ -199,27 +241,40 @@ class PCModel(Model[PCOptions]):
 
     def tracked(self, statistics: Mapping[str, Tensor]) -> Tensors:
         rate, nodes = float(self.options.precision_rate), self.wiring.nodes
-        return super().tracked(statistics) | {
-            name: learned_precision(variable(name, nodes[term.node].shape), statistics[name], rate)
-            for term, name in self.precision_names.items()
-            if name in statistics
+        shapes = {
+            f"rule/{k}": tuple(x) for k, x in self.rule.variables(self.wiring.graph.copy()).items()
         }
+        kept = {k: Tensor(statistics[k].node, x) for k, x in shapes.items() if k in statistics}
+        return (
+            super().tracked(statistics)
+            | kept
+            | {
+                name: learned_precision(
+                    variable(name, nodes[term.node].shape), statistics[name], rate
+                )
+                for term, name in self.precision_names.items()
+                if name in statistics
+            }
+        )
 
     # Steps
 
     def training_steps(self, steps: int | None) -> int:
         steps = self._default_steps if steps is None else whole_number("steps", steps, least=0)
-        return steps if self.options.rule == "pc" else 0
+        return 0 if type(self.rule) is Backprop else steps
 
     @cached_property
     def _default_steps(self) -> int:
         hidden = set(self.wiring.states).difference(self.wiring.inputs, self.wiring.outputs)
+        own = self.rule.steps(max((self.hops.get(name, 0) for name in hidden), default=0))
+        if own is not None:
+            return max(own, self.least_training_steps)
         return 1 if self.direct else max(10, 4 * len(hidden), self.least_training_steps)
 
     @cached_property
     def steps_to_learn(self) -> dict[Edge, int]:
         """The fewest steps with which each edge that has weights learns from the data."""
-        if self.direct or self.options.rule == "backprop":
+        if self.direct or type(self.rule) is Backprop:
             return {}
         needed = steps_to_learn(self.schedule, self.terms)
         # Errors cross the network in one error-based step; incremental PC learns before a step.
@@ -260,6 +315,7 @@ class PCModel(Model[PCOptions]):
             self.options.init == "forward"
             and not any(edge.feedback for edge in self.wiring.edges.values())
             and all(term.reads and term.energy.is_least_at_prediction for term in self.terms)
+            and all(node.prox is None for node in self.wiring.nodes.values())
             and len(set(predicted)) == len(predicted)
             and set(predicted).isdisjoint(self.wiring.inputs)
         )
@@ -287,6 +343,8 @@ class PCModel(Model[PCOptions]):
             masks=self.given("mask", query.masked),
             sample_weight=samples("weight", ()) if query.weighted else 1.0,
             multipliers=self.multipliers,
+            precision=self.options.precision,
+            rates=self.options.inference_rate if self.rates_vary else 1.0,
             context=Context(query.is_training),
             changed=checked_changes(self, query),
             watched=query.watched,
@@ -315,9 +373,14 @@ class PCModel(Model[PCOptions]):
         refuse_unbounded(energy)
         energy = with_held_statistics(energy, start)
         lags = {edge: edge.delay for edge in self.wiring.edges.values() if edge.delay}
-        modifiers: list[Modifier] = [Delays(lags)] if lags else []
-        if options.use_momentum:
-            modifiers.append(Momentum(float(options.momentum_beta)))
+        if isinstance(energy.rates, Mapping):
+            unnamed = [repr(name) for name in energy.settling if name not in energy.rates]
+            refuse(unnamed, "settles in this call, so needs a rate in the dict inference_rate.")
+        if query.stop_early and query.is_training and not self.rule.converges:
+            raise ValueError(
+                f"tol cannot be used with rule={options.rule!r}, which may not meet it."
+            )
+        modifiers: list[Modifier] = [Solving(self.solver), *([Delays(lags)] if lags else [])]
         if options.noise and query.noisy:
             modifiers.append(Langevin(float(options.noise)))
         modifiers += more
@@ -334,17 +397,20 @@ class PCModel(Model[PCOptions]):
             disturbance,
             query.keeps_changes,
         )
-        before = energy.cost(start)
+        before, elements = energy.cost(start), sum(math.prod(x.dims) for x in start.values())
         if disturbance or energy.changed.pushes(self.wiring.states):
             limit = before + math.inf  # the push is the caller's, and may be of any size
+        elif not self.solver.descends or not (self.rule.descends or not query.is_training):
+            limit = before + BLOW_UP * (abs(before) + elements)
         elif self._descends(energy) and all(modifier.descends for modifier in modifiers):
             limit = before + abs(before) + DESCENT_SLACK
         else:
-            elements = sum(math.prod(x.dims) for x in start.values())
             limit = before + WANDERING_GROWTH * (abs(before) + elements * (1 + options.noise**2))
         return Outcome(start, settling, settling.energy.cost(settling.states), limit)
 
     def _descends(self, energy: NetworkEnergy) -> bool:
         """Whether every move is down the energy's own gradient."""
         jumping = energy.followers.keys() & energy.free
-        return not energy.carriers and all(jumping.isdisjoint(t.sources) for t in self.terms)
+        is_smooth = all(self.wiring.nodes[name].prox is None for name in energy.free)
+        is_steady = not energy.carriers and not callable(energy.precision)
+        return is_smooth and is_steady and all(jumping.isdisjoint(t.sources) for t in self.terms)

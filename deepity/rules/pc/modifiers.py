@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import argument, variable
+from deepity.compiler.trace.batch import spread, variable
 from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.errors import one_of
 from deepity.graphs.graph import Edge
 from deepity.rules.delays import Slot, aged, slots_for
 from deepity.rules.pc.energy import NetworkEnergy
+from deepity.rules.pc.solvers import Move, Solver
 from deepity.rules.pc.start import noise
 
 # One step of an optimiser: from gradients and the variables changed so far, their new values.
@@ -45,23 +47,48 @@ class Modifier:
     def observe(self, step: Step, states: Tensors) -> None:
         """Called with the states at the start of each step."""
 
-    def move(self, step: Step, name: str, displacement: Tensor) -> Tensor:
-        """How far a node moves, given how far it would."""
+    def probed(self, step: Step, position: Tensors) -> Tensors:
+        """Where the pulls are taken."""
+        return position
+
+    def pulls(
+        self, step: Step, energy: NetworkEnergy, position: Tensors, nodes: list[str]
+    ) -> Tensors | None:
+        """What moves these nodes, in place of the energy's gradient."""
+        return None
+
+    def move(self, step: Step, name: str, state: Tensor, displacement: Tensor) -> Tensor:
+        """How far a node moves, given how far it would. The first is given the pull."""
         return displacement
 
 
 @dataclass(frozen=True)
-class Momentum(Modifier):
-    """v = beta v + (1 - beta) d, starting from rest."""
+class Solving(Modifier):
+    """A solver's part in each step."""
 
-    beta: float
+    solver: Solver
 
     def first_memory(self, energy: NetworkEnergy, start: Tensors) -> Memory:
-        return {name: ops.zeros_like(start[name]) for name in energy.free}
+        slots = ((name, slot) for name in energy.settling for slot in self.solver.slots)
+        return {key: ops.zeros_like(start[key[0]]) for key in slots}
 
-    def move(self, step: Step, name: str, displacement: Tensor) -> Tensor:
-        step.memory[name] = self.beta * step.memory[name] + (1 - self.beta) * displacement
-        return step.memory[name]
+    def probed(self, step: Step, position: Tensors) -> Tensors:
+        if type(self.solver).lookahead is Solver.lookahead:
+            return position
+        moves = (self._move(step, name, position[name]) for name in step.energy.settling)
+        return position | {x.node: x.state + self.solver.lookahead(x) for x in moves}
+
+    def move(self, step: Step, name: str, state: Tensor, displacement: Tensor) -> Tensor:
+        move = self._move(step, name, state)
+        displacement = self.solver.displacement(move, displacement)
+        for slot, x in move.memory.items():
+            step.memory[name, one_of("slot", slot, self.solver.slots)] = x
+        return displacement
+
+    def _move(self, step: Step, name: str, state: Tensor) -> Move:
+        memory = {slot: step.memory[name, slot] for slot in self.solver.slots}
+        rate, depth = step.energy.rate(name, state), len(step.energy.settling)
+        return Move(name, state, rate, spread(step.number, state), memory, depth)
 
 
 @dataclass(frozen=True)
@@ -71,9 +98,9 @@ class Langevin(Modifier):
     scale: float
     descends = False
 
-    def move(self, step: Step, name: str, displacement: Tensor) -> Tensor:
-        spread = ops.sqrt(2 * argument("inference_rate") * step.energy.mobility(name))
-        return displacement + self.scale * spread * noise(step.energy, name, step.number)
+    def move(self, step: Step, name: str, state: Tensor, displacement: Tensor) -> Tensor:
+        size = ops.sqrt(2 * step.energy.rate(name, state))
+        return displacement + self.scale * size * noise(step.energy, name, step.number)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def training_step(model: PCModel, query: Query) -> Program:
     return training_update(model, query).applied()
 
 
-def gradients(model: PCModel, query: Query, rule: str | None) -> Program:
+def gradients(model: PCModel, query: Query, rule: Any) -> Program:
     return training_update(model.under(rule), query).reported()
 
 
@@ -51,7 +51,9 @@ def settled_energy(model: PCModel, query: Query) -> Program:
     return _checked(model, query, outcome, {"total": energy})
 
 
-def everything_settled(model: PCModel, query: Query, learn: bool) -> Program:
+def everything_settled(
+    model: PCModel, query: Query, learn: bool, gradients: bool = False
+) -> Program:
     """All that a `Settled` holds."""
     outcome = model.outcome(query)
     settling = outcome.settling
@@ -62,6 +64,10 @@ def everything_settled(model: PCModel, query: Query, learn: bool) -> Program:
         "total": settling.energy.total(settling.states),
         "converged": settling.converged,
     }
+    results |= {f"pull/{name}": x for name, x in settling.pulls.items()}
+    if gradients:
+        slopes = settling.energy.weight_gradients(settling.states)
+        results |= {f"gradient/{key}": x for key, x in slopes.items()}
     if learn:
         return settled_update(model, query, outcome).applied(results)
     return _checked(model, query, outcome, results)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from deepity.compiler.trace import ops
@@ -40,7 +40,7 @@ def settle(
     disturbance: Mapping[str, Tensor] = {},
     keeps_changes: bool = False,
 ) -> Settling:
-    """Run the call's `steps` steps at its `inference_rate`.
+    """Run the call's `steps` steps at its `inference_rate`. The first modifier is the solver.
 
     After `least_steps`, if given, a sample stops once no element of its gradient exceeds the
     call's `tol`. `disturbance` shifts a node's starting value, and each new one.
@@ -86,6 +86,7 @@ def settle(
     final = loop.close(following, None if least_steps is None else running)
 
     seen, position, recalled = unpacked(final)
+    seen = replace(seen, step=argument("steps"))
     pulls = seen.descent(position, seen.free)
     remaining = seen.unopposed(position, pulls)
     unsettled = _exceeds(tol, remaining) if least_steps is None else final[_RUNNING]
@@ -111,16 +112,21 @@ def _sweep(
     """One timestep: the new position, and the pull that moved each node."""
     pulls: Tensors = {}
     for group in energy.groups(schedule):
-        pulls |= energy.descent(position, group)
+        probed = position
+        for modifier, step in modifiers:
+            probed = modifier.probed(step, probed)
+        own = (modifier.pulls(step, energy, probed, group) for modifier, step in modifiers)
+        pulls |= next((x for x in own if x), {}) or energy.descent(probed, group)
         moved = {}
         for name in group:
             if name in energy.followers:
                 value = energy.followed(name, position)
             else:
-                displacement = argument("inference_rate") * energy.mobility(name) * pulls[name]
+                displacement = pulls[name]
                 for modifier, step in modifiers:
-                    displacement = modifier.move(step, name, displacement)
+                    displacement = modifier.move(step, name, position[name], displacement)
                 value = position[name] + displacement
+                value = energy.proximal(name, value, energy.rate(name, value))
             value = energy.changed(name, value + disturbance.get(name, 0.0))
             moved[name] = energy.holding(name, position[name], value)
         position = position | moved

@@ -49,7 +49,9 @@ def starting_states(
             value = energy.prediction(leading[name], read)
         else:
             continue
-        states[name] = energy.changed(name, energy.holding(name, clamp.get(name), value))
+        states[name] = energy.changed(
+            name, energy.holding(name, clamp.get(name), energy.proximal(name, value, 0.0))
+        )
     return states
 
 

@@ -31,9 +31,10 @@ def test_imagenet_learns_and_resumes(run, tmp_path):
     arguments = ["imagenet.py", "data", "--size=16", "-T5", "--batch-size=4", "--epochs=6"]
     first = run(*arguments)
     assert first.endswith("100.00%\n")
-    for image in (tmp_path / "data" / "val").rglob("*.JPEG"):
-        image.write_text("a second run that validated again would fail here")
+    (checkpoint,) = (tmp_path / "runs").iterdir()
+    saved = checkpoint.stat().st_mtime_ns, checkpoint.read_bytes()
     assert run(*arguments) == first
+    assert (checkpoint.stat().st_mtime_ns, checkpoint.read_bytes()) == saved
 
 
 @pytest.mark.parametrize("rule", ["pc", "backprop"])

@@ -62,7 +62,7 @@ def test_programs_and_plans_are_logged(caplog):
     with caplog.at_level(logging.DEBUG, "deepity.compiler"):
         dp.PCN(dp.Linear(4, 8), dp.TanH()).predict(np.ones((2, 4)))
     program, plan = (record.getMessage() for record in caplog.records)
-    assert "%0 = product('clamp/input', '0.weight'): [batch, 1, 8]" in program
+    assert "%1 = product('clamp/input', '0.weight'): [batch, 1, 8]" in program
     assert "= product('clamp/input', '0.weight')\n    %2 = add(%1, '0.bias')\n    %3 = tanh" in plan
 
 

@@ -60,7 +60,8 @@ def test_every_built_in_part_and_network_can_be_saved():
 
 def test_every_published_model_saves_without_custom_parts():
     encoder = Encoder()
-    for name in dp.models.__all__:
+    # These three return networks, and their own tests save them.
+    for name in sorted({*dp.models.__all__} - {"cornet_rt", "prednet", "predify"}):
         encoder.value(getattr(dp.models, name)(*["BLT"] * (name == "spoerer")))
     assert not encoder.custom
 

@@ -238,7 +238,7 @@ class View:
         return start if trial.model.forward_pass_is_settled else start.settle()
 
     def loss(self) -> Tensor:
-        """Each sample's, on released outputs: cross-entropy or the like, or half the squared error."""
+        """Each sample's, on released outputs: their own energy, such as cross-entropy."""
         return total(
             per_sample(x.energy(self.states[x.node], self.states[x.node]))
             for x in self._losses(1.0)

@@ -103,5 +103,5 @@ def _parameter(keys: tuple[str, ...], shape: Shape, is_learned: bool) -> Paramet
         own = Parameter.constant(shape, float(keys[0].endswith(("weight", "var"))))
     is_weight = own.is_weight and is_learned
     return SharedParameter(
-        shape, own.init, is_weight, own.fan_in, None, not is_learned, keys[0], keys[1:]
+        shape, own.init, is_weight, own.fan_in, None, not is_learned, key=keys[0], aliases=keys[1:]
     )

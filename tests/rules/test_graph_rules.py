@@ -8,7 +8,7 @@ import deepity as dp
 from tests.support.compare import assert_close, assert_identical
 
 RNG = np.random.default_rng(0)
-X, Y = RNG.normal(size=(5, 3)), RNG.random((5, 3))
+X, Y = RNG.normal(size=(5, 3)), RNG.dirichlet(np.ones(3), 5)
 
 
 def network(graph, device="cpu", schedule="tree", **options):

@@ -91,7 +91,7 @@ def test_it_runs_on_the_gpu(name, gpu):
 @pytest.mark.parametrize(
     "options",
     [{"rule": Centring()}, *PAIRS["ep"], *PAIRS["adam"], {"rule": dp.AugmentedLagrangian(2, 0.5)}],
-    ids=str,
+    ids=["variables", "own ep", "ep", "own adam", "adam", "alm"],
 )
 def test_a_checkpoint_keeps_it_and_its_variables(options, tmp_path):
     net = network(options)

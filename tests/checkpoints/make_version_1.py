@@ -2,18 +2,14 @@
 it never overwrites a file, and a new case needs a new name.
 
     python -m tests.checkpoints.make_version_1
-
-Beside each checkpoint, an .npz holds an X and a Y, and what the release that wrote it made of them.
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 import deepity as dp
-
-FOLDER = Path(__file__).with_name("version_1")
+from tests.checkpoints.kept import Kept
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,6 @@ def gated(x, y):
     return x * dp.ops.sigmoid(y)
 
 
-CUSTOM = [Gain, gated]
 DENSE = dp.Linear(3, 2), dp.TanH(), dp.Linear(2, 2), dp.ReLU(), dp.Linear(2, 2)
 RECURRENT = dp.Merger("s", dp.Linear(2, 3), op="mul"), *DENSE[:2], dp.Splitter("s"), DENSE[-1]
 IMAGE_LAYERS = (
@@ -95,17 +90,7 @@ def configured(name):
     return net
 
 
-def trained(net, X, Y, epochs, checkpoint):
-    net.fit(X, Y, epochs, 8, decay_rate=0.5, batch_size=2, checkpoint=checkpoint, progress=False)
-    return net
-
+VERSION_1 = Kept(1, configured, [Gain, gated])
 
 if __name__ == "__main__":
-    for name in CASES:
-        path, net, rng = FOLDER / f"{name}.safetensors", configured(name), np.random.default_rng(0)
-        if not path.exists():
-            X = rng.normal(size=(3, *net.graph.nodes[net.wiring.inputs[0]].shape))
-            Y = rng.integers(2, size=3)
-            outputs = trained(net, X, Y, 1, path).predict(X, 20)
-            later = trained(configured(name), X, Y, 2, None).state_dict()
-            np.savez_compressed(path.with_suffix(".npz"), X=X, Y=Y, outputs=outputs, **later)
+    VERSION_1.make_missing(CASES)

@@ -15,7 +15,7 @@ LARGEST_MEAN = 1e15  # in units, so that a scale that collapses cannot make a mo
 
 
 class Scales(NamedTuple):
-    """How large each weight's gradient is, as a share of the network's; 1 if it is not listed.
+    """How large each weight's gradient is, as a share of the output's; 1 if it is not listed.
 
     Adam takes each gradient in units of its scale, so `eps` and float32's range are relative to
     it. Its moments are converted as the scale changes, which leaves it Adam. But where `regime`

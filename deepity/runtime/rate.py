@@ -36,7 +36,7 @@ ERROR_BASED_PRODUCT = 0.05
 # Plain arithmetic keeps an error to 0.1% if it is at least this share of the output's, allowing
 # for each layer's shrinking it by the second number.
 PLAIN_SHARE, LAYER_GAIN = 0.01, 0.25
-UNDERFLOWED = 1e-34  # an error's share of the network's, below which float32 drops much of it
+UNDERFLOWED = 1e-34  # an error's share of the output's, below which float32 drops much of it
 POLE_HINT = (
     "Or a layer's gradient is not finite, as that of sqrt, log or a division is at 0, even in the "
     "branch that `where` drops: keep the argument away from 0. "

@@ -171,6 +171,16 @@ def test_adam_moves_every_layer_alike_while_the_rate_falls(optimizer, device):
     assert np.abs(net.gradients(X, Y, 16)["0.weight"]).max() < 1e-22
 
 
+def test_a_falling_rate_leaves_the_steps_beside_a_wide_layer_as_they_were():
+    """Its errors, summed over so many units, are larger than the output's."""
+    layers = [dp.Linear(X.shape[1], 8), dp.TanH(), dp.Linear(8, 4000), dp.TanH()]
+    net = dp.PCN(*layers, dp.Linear(4000, Y.shape[1])).configure(seed=0, learning_rate=1e-7)
+    for rate in np.repeat([0.1, 0.01], 3):
+        net.set_inference_rate(rate)
+        sizes = moves(net, lambda: net.train_step(X, Y, 2))
+        np.testing.assert_allclose(list(sizes.values()), 1e-7, rtol=0.2)
+
+
 def test_at_one_rate_it_is_pytorchs_adam_with_no_eps(device):
     net = tower(10, dtype="float64", device=device).configure(
         seed=0, inference_rate=0.05, lmbda=0.1

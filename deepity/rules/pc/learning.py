@@ -31,6 +31,7 @@ from deepity.rules.terms import edges_of, leading_terms
 from deepity.rules.update import Update
 
 GRADIENT_PER_ENERGY = 10  # on large data, both grow as its square
+LARGEST_SCALE = 1e4  # of an error, where the data has none
 
 
 def training_update(model: PCModel, query: Query) -> Update[Outcome | None]:
@@ -136,10 +137,15 @@ def _buffers(held: NetworkEnergy) -> Tensors:
 
 
 def _scales(energy: NetworkEnergy, deltas: ByTerm) -> Tensors:
-    """For each weight, its prediction's share of all the error, which no square has underflowed."""
+    """For each weight, its prediction's error over that of the data, where errors start.
+
+    Hidden errors stay out of the divisor, or a lower rate would shrink every layer's steps.
+    """
     wiring, scales = energy.wiring, {"regime": argument("inference_rate") * argument("steps")}
+    # Sums of sizes, since a square would underflow.
     sizes = {x: per_sample(abs(deltas[x.key])) for x in energy.terms if x.key in deltas}
-    whole = batch_sum(total(sizes.values()))
+    data = {*energy.clamped, *wiring.outputs}
+    whole = batch_sum(total(x if t.node in data else x / LARGEST_SCALE for t, x in sizes.items()))
     for term, size in sizes.items():
         share = batch_sum(size) / whole
         for key in (k for e in edges_of(wiring, term.node, term.error) for k in wiring.keys_of(e)):

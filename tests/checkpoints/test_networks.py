@@ -48,10 +48,11 @@ def test_random_graphs_come_back_whole(seed, schedule, path):
 
 def test_every_built_in_part_and_network_can_be_saved():
     kinds = dp.Layer, dp.Energy, dp.Optimizer, dp.Splitter, dp.Merger, Network
+    kinds += dp.Rule, dp.Solver, dp.L1, dp.Sign
     public = {
         name: x
         for name, x in inspect.getmembers(dp, inspect.isclass)
-        if issubclass(x, kinds) and not inspect.isabstract(x)
+        if issubclass(x, kinds) and not inspect.isabstract(x) and x is not dp.Rule
     }
     assert set(public) == {*NETWORKS, *PARTS}
     assert all(is_dataclass(public[name]) for name in PARTS)

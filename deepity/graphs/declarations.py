@@ -33,8 +33,7 @@ def wiring_of(
         refuse("a Graph", input_shape=input_shape, activation=activation)
         if inputs is None:
             raise ValueError("A network made from a Graph needs inputs=, and usually outputs=.")
-        ends = [[names] if isinstance(names, str) else names or [] for names in (inputs, outputs)]
-        return Wiring(given[0], ends[0], ends[1], is_new=True)
+        return Wiring(given[0], _names("inputs", inputs), _names("outputs", outputs), is_new=True)
     items = list(given[0]) if len(given) == 1 and isinstance(given[0], Iterable) else list(given)
     if not items:
         raise ValueError("A network needs layers, a Graph or a list of widths.")
@@ -46,3 +45,16 @@ def wiring_of(
     shape = None if input_shape is None else shape_of("input_shape", input_shape)
     graph = graph_of_layers(items, shape, implicit_states)
     return Wiring(graph, [INPUT], [OUTPUT], items, is_new=True)
+
+
+def _names(option: str, given: Any) -> list[str]:
+    if given is None:
+        return []
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in names:
+        if not isinstance(name, str):
+            raise ValueError(
+                f"{option}= takes the names of nodes, which are strings, even in a graph from "
+                f"NetworkX. Write {str(name)!r}, not {name!r}."
+            )
+    return names

@@ -57,7 +57,7 @@ def sites_meant(wiring: Wiring, given: Any) -> list[str]:
     if isinstance(name, str) and name in wiring.shapes:
         return [name]
     ways = _first_edges(wiring)
-    return [edge.name for edge, _ in ways[one_of("node or edge", name, [*wiring.shapes, *ways])]]
+    return [edge.name for edge, _ in ways[one_of("node or edge", name, {**wiring.shapes, **ways})]]
 
 
 def site_meant(wiring: Wiring, given: Any) -> str:
@@ -80,12 +80,23 @@ def units_meant(name: str, shape: Shape, units: Any) -> NDArray[np.int64]:
     if units is None:
         return places
     try:
-        return np.asarray(places[sorted(units) if isinstance(units, set | frozenset) else units])
+        places = np.asarray(places[sorted(units) if isinstance(units, set | frozenset) else units])
     except (IndexError, TypeError) as error:
         raise ValueError(
             f"units= must index one sample of {name!r}, of shape {shape}, as a number, a list, a "
             f"slice or a mask of booleans does: {error}"
         ) from error
+    refuse_repeats(f"units= of {name!r}", places)
+    return places
+
+
+def refuse_repeats(what: str, indices: NDArray[Any]) -> None:
+    """A mask of 0s and 1s would otherwise pass for the indices 0 and 1."""
+    if np.unique(indices).size < indices.size:
+        raise ValueError(
+            f"{what} repeats an index. Give each once; or if it is a mask, give booleans, as "
+            "np.asarray(mask, bool) does."
+        )
 
 
 def edges_meant(wiring: Wiring, edges: Sequence[Any], whole_way: bool = False) -> list[str]:

@@ -299,9 +299,10 @@ class FeedbackNet(Network[FeedbackModel]):
 
         def read(x: Any, y: Any, to_learn: bool = False, whose: str = "") -> Data:
             own = {k: v for k, v in conditions.items() if not whose or k == "closed_loop"}
-            return self._calls.training(
-                marked_like(inputs, x), y, steps, loss_at, to_learn, whose, **own
-            )
+            calls = self._calls
+            data = calls.training(marked_like(inputs, x), y, steps, loss_at, to_learn, whose, **own)
+            calls.require_scored(data)
+            return data
 
         trainee = self._trainee(read, loss_at=loss_at, truncate=truncate)
         trainee = trainee._replace(

@@ -27,7 +27,7 @@ from deepity.runtime.reader import Reader
 from deepity.runtime.sample_weights import add_weights
 from deepity.runtime.samples import Form, Frames, Port, real_array
 from deepity.runtime.sequences import marked_target
-from deepity.runtime.timesteps import Unroller
+from deepity.runtime.timesteps import Unroller, first_scored
 
 LOSS_AT = ("last", "all")
 
@@ -88,6 +88,26 @@ class CallReader:
                 y = self._masked(data, port, y, masks[port.node], steps if loss_at == "all" else 1)
             data.add(port, y)
         return add_weights(data, sample_weight)
+
+    def require_scored(self, data: Data) -> None:
+        """For the whole of `fit`'s data, since one batch may rightly have no target."""
+        model, arrays = self.model, {port.key: x for port, x, _ in data.arrays}
+        empty = set()
+        for name in model.wiring.outputs:
+            used = arrays.get(f"used/{name}", arrays.get(f"frames/used/{name}"))
+            if used is None:
+                continue
+            first = first_scored(model, name, arrays)
+            if not used.any():
+                empty.add(name)
+            elif used.ndim == 3 and not used[:, first:].any():
+                raise ValueError(
+                    f"mask leaves nothing of {name!r} to score: it chooses only steps before the "
+                    f"input arrives. The latency on the {model.schedule.name} schedule is "
+                    f"{first} steps, so choose some from step {first} on, counting from 0."
+                )
+        if empty == set(model.wiring.outputs):
+            raise ValueError("mask leaves nothing to score. Make it True where a target is used.")
 
     def add_state(self, data: Data, state: Any, what: str = "state") -> Data:
         memory = self.model.memory

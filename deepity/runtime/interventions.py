@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepity.graphs.interventions import KINDS, Change, Scale
-from deepity.graphs.lesions import sites_meant, units_meant
+from deepity.graphs.lesions import refuse_repeats, sites_meant, units_meant
 from deepity.graphs.wiring import Wiring
 from deepity.rules.pc.model import PCModel
 from deepity.runtime.inputs import Data
@@ -109,6 +109,7 @@ def _window(what: str, at: Any, steps: int) -> NDArray[np.bool_]:
         chosen = np.flatnonzero(chosen)
     if chosen.size and chosen.dtype.kind not in "iu":
         raise ValueError(f"at= of {what} must be timesteps, or {steps} booleans, not {at!r}.")
+    refuse_repeats(f"at= of {what}", chosen)
     within = chosen[(chosen >= -steps) & (chosen < steps)].astype(int)
     if steps and chosen.size and not within.size:
         raise ValueError(f"{what} acts at={at!r}, but this call's timesteps are 0 to {steps - 1}.")

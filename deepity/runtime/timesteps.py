@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -193,13 +193,18 @@ class Unroller:
         return self.executor.run(model, recipe, arguments, step)
 
 
+def first_scored(model: FeedbackModel, output: str, given: Collection[str]) -> int:
+    """The step from which loss_at="all" scores an output, in a call with these arguments."""
+    return 0 if is_carried(given) else model.steps_to_reach[output] - 1
+
+
 def _scoring(
     model: FeedbackModel, batch: Batch, steps: int, loss_at: str, step: TrainingStep | None
 ) -> dict[str, float]:
     """The arguments that make the loss a mean over the samples and steps that it scores."""
     scoring = {"prior_scale": 1 / steps}
-    for name, arrival in model.steps_to_reach.items():
-        first = steps - 1 if loss_at == "last" else 0 if is_carried(batch) else arrival - 1
+    for name in model.steps_to_reach:
+        first = steps - 1 if loss_at == "last" else first_scored(model, name, batch)
         used = batch.get(f"used/{name}", batch.get(f"frames/used/{name}"))
         per_sample = steps - first if used is None else _mean_count(used, first, steps, step)
         scoring[f"scale/{name}"] = 1 / per_sample if per_sample else 0.0

@@ -54,3 +54,10 @@ def test_an_undirected_graphs_weights_go_to_the_function():
     assert_close(
         dp.FeedbackChain(graph, inputs="2", outputs="0", fuse=False).predict(X, 1), 1.5 * X, 1e-6
     )
+
+
+@pytest.mark.parametrize("ends", [(0, "3"), ("3", 0), ([0], ["3"])])
+def test_a_number_for_a_name_is_refused_with_its_string(ends):
+    graph = dp.Graph.from_networkx(nx.cycle_graph(5), inputs=0, shape=2)
+    with pytest.raises(ValueError, match="Write '0', not 0"):
+        dp.FeedbackNet(graph, inputs=ends[0], outputs=ends[1])

@@ -276,3 +276,40 @@ def test_tokens_have_no_gradient():
     net = dp.FeedbackChain(dp.Embedding(7, 4), dp.Flatten(), input_shape=1, fuse=False)
     with pytest.raises(ValueError, match="X holds tokens"):
         net.input_gradients([[3]])
+
+
+@pytest.mark.parametrize("option", ["units", "at"])
+def test_a_mask_of_integers_is_not_taken_for_indices(option):
+    net, mask = dp.FeedbackChain(dp.Linear(3, 5), fuse=False), np.array([0, 0, 0, 1, 1])
+
+    def clamped(chosen):
+        seen = net.run(np.zeros(3), 5, interventions=dp.Clamp("output", 9, **{option: chosen}))
+        return (seen == 9).all(0 if option == "units" else 1)
+
+    with pytest.raises(ValueError, match=f"{option}= .* repeats an index.*booleans"):
+        clamped(mask)
+    assert clamped(mask == 1).tolist() == clamped([4, 3]).tolist() == mask.tolist()
+
+
+def test_an_unknown_name_lists_each_edge_once():
+    with pytest.raises(ValueError, match="Unknown node or edge") as caught:
+        leaky("chain", "cpu").predict(XS[0], interventions=dp.Clamp("zz", 0))
+    assert str(caught.value).count("'x->h'") == 1
+
+
+def test_fit_refuses_a_mask_that_leaves_nothing_to_score():
+    layers = dp.Linear(3, 4), dp.Splitter("a"), dp.Linear(4, 4), dp.Splitter("b"), dp.Linear(4, 2)
+    net, steps = dp.FeedbackTree(*layers, fuse=False).configure(seed=0), np.arange(6)
+    call = {"sequence": np.ones((6, 5, 3)), "Y": np.ones((6, 5, 2)), "loss_at": "all"}
+
+    def energy(mask, **options):
+        return net.fit(**call, mask=mask, progress=False, **options)["energy"][0]
+
+    for truncate in (None, 2):
+        with pytest.raises(ValueError, match="latency on the tree schedule is 2 steps"):
+            energy(steps < 2, truncate=truncate)
+    with pytest.raises(ValueError, match="nothing to score"):
+        energy(np.zeros(5, bool))
+    assert energy(steps < 3) > 0
+    assert energy(steps < 2, state=net.initial_state(5)) > 0
+    assert energy(np.arange(5) == 4, batch_size=2, shuffle=False) > 0  # two batches are empty

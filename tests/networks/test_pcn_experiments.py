@@ -153,3 +153,22 @@ def test_edges_and_errors_are_recorded():
 def test_what_settling_could_not_honour_is_refused(options, call, message):
     with pytest.raises(ValueError, match=message):
         network(fuse=False).configure(**options).settle({"x": X}, **call)
+
+
+def two_layers():
+    net = dp.PCN(dp.Linear(3, 4), dp.TanH(), dp.Linear(4, 2), fuse=False)
+    return net.configure(seed=0, inference_rate=RATE)
+
+
+def test_a_timed_change_shows_on_an_edge_a_step_before_a_state():
+    net = two_layers()
+    shown = {"h1->output": [2], "h1": [3]}
+    seen = net.record(X, 6, interventions=[dp.Clamp(name, 9, at=2) for name in shown])
+    assert {x: np.flatnonzero(seen[x][:, 0, 0] == 9).tolist() for x in shown} == shown
+
+
+@pytest.mark.parametrize(("name", "shift"), [("h1", 1 / RATE), ("input->h1", 1)])
+def test_what_is_added_builds_up_on_a_state_and_not_on_an_edge(name, shift):
+    net = two_layers()
+    plain, moved = (net.record(X, 500, interventions=x)["h1"][-1] for x in ([], dp.Add(name, 1)))
+    np.testing.assert_allclose(moved - plain, shift, rtol=1e-4)

@@ -26,9 +26,11 @@ def from_torch(
     which a state sits; by default, each top-level one that has weights. `keywords` are those of
     the network's constructor and of its `configure`.
     """
-    from deepity.interop.importing import imported
+    from deepity.interop.importing import has_double_weights, imported
 
     graph, inputs, outputs = imported(module, example, states)
     refuse(["dist"] * ("dist" in keywords), "would draw weights, but the module gives them all.")
     weights = module.state_dict()
+    if has_double_weights(module):
+        keywords.setdefault("dtype", "float64")
     return with_weights(network, graph, weights, inputs=inputs, outputs=outputs, **keywords)

@@ -52,6 +52,10 @@ def imported(
     return graph, list(inputs), list(results)
 
 
+def has_double_weights(module: nn.Module) -> bool:
+    return any(x.dtype == torch.float64 for x in module.parameters())
+
+
 def _inputs(module: nn.Module, example: Any) -> Arrays:
     dtype = next((x.dtype for x in module.parameters()), torch.float32)
     given = example if isinstance(example, tuple) else (example,)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from deepity.analysis.response import Response, response
 from deepity.analysis.summary import summary
 from deepity.backends.base import Array, Backend
-from deepity.checkpoints.files import FilePath, read, refusing
+from deepity.checkpoints.files import FORMAT, FilePath, location, read, refusing
 from deepity.checkpoints.networks import save, snapshot_in
 from deepity.checkpoints.snapshots import Design, Progress, Snapshot
 from deepity.checkpoints.weights import Unmatched, matched, read_weights, state_keys
@@ -229,12 +229,12 @@ class Network(ABC, Generic[M]):
     def load_state_dict(
         self, weights: Mapping[str, Any] | FilePath, strict: bool = True
     ) -> Unmatched:
-        """Replace every weight, from a dict or a safetensors file. Nothing changes unless all fit.
+        """Replace every weight, from a dict, a safetensors file or a file that `save` wrote.
 
-        With `strict=False` it loads those whose keys and shapes match, and returns the
-        `missing_keys` and the `unexpected_keys`.
+        Nothing changes unless all fit. With `strict=False` it loads those whose keys and shapes
+        match, and returns the `missing_keys` and the `unexpected_keys`.
         """
-        given = read_weights(weights) if isinstance(weights, str | os.PathLike) else weights
+        given = self._weights_in(weights) if isinstance(weights, str | os.PathLike) else weights
         found, unmatched = matched(given, self.wiring.parameters, strict)
         arrays = self._executor.like_parameters(found)
         with self._executor.lock:
@@ -243,6 +243,17 @@ class Network(ABC, Generic[M]):
                 workspace.write(key, self.wiring.parameters[key].masked(array))
             self._executor.is_trained = True
         return unmatched
+
+    def _weights_in(self, path: FilePath) -> Mapping[str, Any]:
+        from safetensors import safe_open
+
+        arrays = read_weights(path)
+        with safe_open(location(path), "numpy") as file:
+            if (file.metadata() or {}).get("format") != FORMAT:
+                return arrays
+        description, arrays = read(path)  # whose training state is under "<scope>/"
+        ours = state_keys(self.wiring.parameters)
+        return {x: arrays[x] for x in description["variables"] if x in ours or "/" not in x}
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
         """Take one optimiser step on these gradients, keyed as `gradients` gives them.

@@ -10,6 +10,8 @@ from deepity.checkpoints.values import Encoder
 from deepity.runtime.ranks import Ranks
 from deepity.training.trainee import Trainee
 
+CHECKSUMS = ("data", "sample_weight", "interventions")  # settings whose values tell a user nothing
+
 
 def require_same(theirs: Mapping[str, Any], ours: Mapping[str, Any], lead: str) -> None:
     if found := difference(theirs, ours):
@@ -21,7 +23,7 @@ def difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None
     for name, value in theirs.items():
         if not _agrees(value, ours.get(name)):
             values = f"{value!r} there and {ours.get(name)!r} here"
-            detail = f" ({values})" if len(values) < 120 and not name.endswith("data") else ""
+            detail = f" ({values})" if len(values) < 120 and not name.endswith(CHECKSUMS) else ""
             return f"the {name} is not the same{detail}"
     return None
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from deepity.errors import listed
 from deepity.runtime.samples import real_array
-from deepity.training.pytorch import class_owner
+from deepity.training.pytorch import class_owners
 from deepity.training.sources import Rows
 
 Names = tuple[str, ...]
@@ -19,7 +19,11 @@ Names = tuple[str, ...]
 
 def class_names(data: Any) -> Names:
     """There are none, unless this data has `classes` that each have a name of their own."""
-    names = getattr(class_owner(data), "classes", ())
+    return max(map(_own_names, class_owners(data)), key=len, default=())
+
+
+def _own_names(owner: Any) -> Names:
+    names = getattr(owner, "classes", ())
     is_list = isinstance(names, Sequence | np.ndarray)
     return tuple(map(str, names)) if is_list and _are_names(names) else ()
 
@@ -44,13 +48,27 @@ class Renumbering:
         self.names, self.known, self.what = class_names(data), known, what
         self.is_needed = bool(self.names and known) and self.names != known
         self.has_inputs = getattr(data, "inputs_are_classes", False)
+        self._parts = [_own_names(owner) for owner in class_owners(data)]
 
     def require_known(self) -> None:
+        """A batch does not say which data set each row is from, so one numbering must serve."""
+        for part in self._parts:
+            if part != self.names[: len(part)] or (not part and self._moves_any):
+                raise ValueError(
+                    f"{self.what} joins data sets that may number their classes differently: one "
+                    f"has {listed(self.names)}, and another {listed(part) if part else 'no names'}"
+                    ". Give them all the same `classes`, with labels to match. If their labels "
+                    "already agree, set `classes` on the joined data set itself."
+                )
         if self.is_needed and (new := sorted({*self.names} - {*self.known})):
             raise ValueError(
                 f"{self.what} has classes that the network has not learned: {listed(new)}. It has "
                 f"{listed(self.known)}. To teach it other classes, set net.classes = None first."
             )
+
+    @property
+    def _moves_any(self) -> bool:
+        return self.is_needed and self.names != self.known[: len(self.names)]
 
     def inputs(self, X: Any) -> Any:
         return self.targets(X) if self.has_inputs else X

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from deepity.graphs.interventions import intervention_arguments
 from deepity.runtime.inputs import Batch, Data, samples_in
 from deepity.runtime.ranks import Ranks, Share
 from deepity.runtime.sample_weights import add_weights, checked_weights
@@ -50,7 +51,7 @@ def feed_of(
     if isinstance(X, Source):
         return SourceFeed(read, X, size, shuffle, ranks, weights)
     if Y is not None or not (is_streamed(X) or lists_batches(read, X)):
-        return ArrayFeed(add_weights(read(X, Y), weights), size, shuffle, ranks)
+        return ArrayFeed(read(X, Y), size, shuffle, ranks, weights)
     if weights is not None:
         raise ValueError("sample_weight needs samples with numbers: arrays, a source or a Dataset.")
     return IterableFeed(read, X, ranks)
@@ -59,10 +60,19 @@ def feed_of(
 class _NumberedFeed(Feed):
     """Samples that can be asked for by number."""
 
-    def __init__(self, rows: int, size: int, shuffle: bool, ranks: Ranks) -> None:
+    def __init__(self, rows: int, size: int, shuffle: bool, ranks: Ranks, weights: Any) -> None:
         self.rows, self.size, self.shuffle, self.ranks = rows, size, shuffle, ranks
         self.batches = math.ceil(rows / size)
         self.identity = {"number of rows": rows, "batch_size": size, "shuffle": shuffle}
+        self.weights = None if weights is None else checked_weights(weights, rows)
+        if self.weights is not None and not self.weights.any():
+            raise ValueError(
+                "sample_weight is 0 in every row, so nothing would be learned. Give some row a "
+                "weight above 0."
+            )
+        self.identity["sample_weight"] = (
+            None if self.weights is None else checksum_of([self.weights.astype(np.float32)])
+        )
 
     def _plan(self, seed: int, start: int) -> Iterator[tuple[Rows, Share]]:
         order = np.arange(self.rows)
@@ -75,10 +85,10 @@ class _NumberedFeed(Feed):
 
 
 class ArrayFeed(_NumberedFeed):
-    def __init__(self, data: Data, size: int, shuffle: bool, ranks: Ranks) -> None:
-        super().__init__(data.count, size, shuffle, ranks)
-        data.require_finite()
-        self.identity["data"] = _fingerprint(data)
+    def __init__(self, data: Data, size: int, shuffle: bool, ranks: Ranks, weights: Any) -> None:
+        super().__init__(data.count, size, shuffle, ranks, weights)
+        add_weights(data, self.weights).require_finite()
+        self.identity |= _interventions(data) | {"data": _fingerprint(data)}
         data.make_resident()
         self.data, self.is_random = data, shuffle
 
@@ -104,11 +114,8 @@ class SourceFeed(_NumberedFeed):
     ) -> None:
         if not len(source):
             raise ValueError(f"This {type(source).__name__} has no rows.")
-        super().__init__(len(source), size, shuffle, ranks)
+        super().__init__(len(source), size, shuffle, ranks, weights)
         self.read, self.source = read, source
-        self.weights = None if weights is None else checked_weights(weights, len(source))
-        if self.weights is not None:
-            self.identity["sample_weight"] = checksum_of([self.weights.astype(np.float32)])
 
     def epoch(self, number: int = 0, seed: int = 0, start: int = 0) -> Shares:
         plan = list(self._plan(seed, start))
@@ -120,9 +127,12 @@ class SourceFeed(_NumberedFeed):
                 yield add_weights(data, weights).take(), share
 
     def contents(self) -> dict[str, Any]:
+        (first,) = read_rows(self.read, self.source, [np.arange(min(self.size, self.rows))])
         if (checksum := self.source.checksum()) is not None:
-            return {"content of the data": checksum}
-        return _repeatable(lambda: _sampled(self.read, self.source, self.size))
+            return _interventions(first) | {"content of the data": checksum}
+        return _interventions(first) | _repeatable(
+            lambda: _sampled(self.read, self.source, self.size)
+        )
 
 
 class IterableFeed(Feed):
@@ -207,6 +217,13 @@ def _repeatable(checksums: Callable[[], dict[str, int]]) -> dict[str, Any]:
     """What changes from one reading to the next is random, and says nothing of the data."""
     steady = dict(sorted(checksums().items() & checksums().items()))
     return {"content of the data": steady}
+
+
+def _interventions(data: Data) -> dict[str, int]:
+    """Their keys say where they act, and how."""
+    batch = data.take(spread(data.count, FINGERPRINTED_ROWS))
+    parts = [(key.encode(), batch[key]) for key in intervention_arguments(batch)]
+    return {"list of interventions": checksum_of(x for part in parts for x in part)}
 
 
 def _fingerprint(data: Data) -> int:

@@ -70,6 +70,11 @@ def fit(
     require_functions("batch_callbacks", batch_callbacks)
     if checkpoint is None and checkpoint_every is not None:
         raise ValueError("checkpoint_every needs checkpoint=, the file to save to.")
+    if checkpoint is not None and net.network.wiring.lesions:
+        raise RuntimeError(
+            "checkpoint= cannot record a lesion. Leave out checkpoint=, and call net.save(path) "
+            "after the `with` block."
+        )
     if (metrics := named_metrics(metrics)) and validation is None:
         raise ValueError("metrics needs validation=, the data to compute them on.")
     epochs = whole_number("epochs", epochs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -84,11 +84,15 @@ def shuffles(X: Any) -> bool:
     return is_random or getattr(sampler, "shuffle", None) is True
 
 
-def class_owner(X: Any) -> Any:
-    """The Dataset within X, if its `classes` name its targets as torchvision's do; or X itself."""
-    while is_torch(X, "DataLoader", "Subset"):
-        X = X.dataset
-    return None if getattr(X, "target_transform", None) else X
+def class_owners(X: Any) -> list[Any]:
+    """The Datasets within X, or X itself. None stands for one whose `classes` may not name its
+    targets."""
+    if not hasattr(X, "classes"):
+        if is_torch(X, "DataLoader", "Subset"):
+            return class_owners(X.dataset)
+        if is_torch(X, "ConcatDataset", "ChainDataset") and isinstance(X.datasets, Collection):
+            return [owner for part in X.datasets for owner in class_owners(part)]
+    return [None if getattr(X, "target_transform", None) else X]
 
 
 class TimeFirst:

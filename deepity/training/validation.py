@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ Metric = Callable[[Any, Any], Any]
 Pairs = dict[str, tuple[Array, Array]]  # by output: its values, and their targets
 
 NEEDS_TARGETS = "validation must be (X, Y), a source, or batches of (X, Y), since {} targets."
+TARGET_PARAMETERS = ("y_true", "labels_true", "targets", "target")
 
 
 class Validation:
@@ -82,6 +84,13 @@ class Validation:
         data = self.net.read(X, Y, whose="validation ")
         self._lacks_targets = Y is None
         self._check()
+        try:
+            data.require_finite()
+        except ValueError as error:
+            raise ValueError(
+                f"{error} Validation scores every value, and no mask= applies to it. Leave such "
+                "rows out of validation=, or compute a masked score in one of callbacks=."
+            ) from error
         return data
 
     def _check(self) -> None:
@@ -145,17 +154,30 @@ class Validation:
 def named_metrics(metrics: Any) -> dict[str, Metric]:
     """From a dict of functions, or a list of them that have names of their own."""
     is_list = isinstance(metrics, list | tuple)
-    named = {getattr(f, "__name__", "<"): f for f in metrics} if is_list else metrics
+    named = {_name_of(f): f for f in metrics} if is_list else metrics
     if (
         not isinstance(named, Mapping)
         or len(named) != len(metrics)
-        or not all(callable(f) and not str(name).startswith("<") for name, f in named.items())
+        or not all(map(callable, named.values()))
     ):
         raise TypeError(
             "metrics must be a dict from names to functions of (outputs, targets), or a list of "
             f"such functions with different names, not {metrics!r}."
         )
-    return dict(named)
+    return {name: _outputs_first(f) for name, f in named.items()}
+
+
+def _name_of(metric: Any) -> str:
+    function = getattr(metric, "func", metric)  # within a partial
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def _outputs_first(metric: Metric) -> Metric:
+    """scikit-learn's take the targets first, and their parameters' names say so."""
+    with suppress(TypeError, ValueError):  # a compiled function may have no signature
+        if next(iter(inspect.signature(metric).parameters), None) in TARGET_PARAMETERS:
+            return lambda outputs, targets: metric(targets, outputs)
+    return metric
 
 
 def _require_numbered(net: Trainee, X: Any, classes: Names) -> None:

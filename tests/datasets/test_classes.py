@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import deepity as dp
 from deepity.datasets import ImageFolder
@@ -50,10 +50,38 @@ def test_the_names_are_kept_for_later_training(trained, folders, tmp_path):
 
 
 def test_a_dataset_with_classes_as_torchvision_has_is_matched_too(trained, folders):
-    rows = TensorDataset(*map(torch.tensor, folders[1].read(range(4))))
-    rows.classes = folders[1].classes
-    loader = DataLoader(Subset(rows, [0, 3]))
+    loader = DataLoader(Subset(rows_of(folders[1]), [0, 3]))
     assert trained.fit(folders[0], validation=loader, progress=False)["val_accuracy"] == [1]
+
+
+def rows_of(folder, is_named=True):
+    rows = TensorDataset(*map(torch.tensor, folder.read(range(len(folder)))))
+    if is_named:
+        rows.classes = folder.classes
+    return rows
+
+
+def test_joined_data_sets_keep_their_names_however_they_nest(trained, folders):
+    rows, twin = rows_of(folders[1]), copy.deepcopy(trained)
+    joined = Subset(ConcatDataset([Subset(rows, [0, 1]), ConcatDataset([rows])]), [0, 1, 4, 5])
+    assert trained.fit(joined, validation=DataLoader(joined), progress=False)["val_accuracy"] == [1]
+    twin.fit(folders[1], progress=False)
+    assert_identical(trained.state_dict(), twin.state_dict())
+
+
+def test_joined_data_sets_that_may_be_numbered_differently_are_refused(trained, folders):
+    whole, part = map(rows_of, folders)
+    for other in (whole, rows_of(folders[0], is_named=False)):
+        joined = ConcatDataset([other, part])
+        for data in ({"X": joined}, {"X": whole, "validation": DataLoader(joined)}):
+            with pytest.raises(
+                ValueError, match=r"number their classes differently.* 'n02', 'n03'"
+            ):
+                trained.fit(**data)
+        assert len(trained.predict(joined)) == len(joined)
+    trained.fit(ConcatDataset([whole, other]), progress=False)
+    joined.classes = whole.classes
+    trained.fit(joined, progress=False)
 
 
 def test_classes_that_it_has_not_learned_are_refused_briefly(trained, folders, tmp_path):

@@ -176,6 +176,14 @@ def test_an_option_that_would_change_the_function_is_refused():
         dp.from_torch(nn.Linear(3, 3), torch.randn(4, 3), use_mu_pc_scaling=True)
 
 
+def test_a_float64_module_keeps_its_precision():
+    module, x = nn.Linear(3, 2).double(), torch.randn(4, 3).double()
+    found = dp.from_torch(module, x, fuse=False).predict(x)
+    torch.testing.assert_close(torch.tensor(found), module(x), rtol=0, atol=1e-14)
+    assert dp.from_torch(module, x, dtype="float32", fuse=False).dtype == "float32"
+    assert dp.from_torch(module.float(), x, fuse=False).dtype == "float32"
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_part_of_a_file_loads_in_any_float_type(dtype, tmp_path):
     theirs = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 9, False), nn.Linear(9, 1, False)).to(

@@ -183,7 +183,10 @@ def test_frozen_edges_neither_learn_nor_decay(device):
         ({"X": X, "validation": X, "metrics": [np.dot]}, "metrics= compares outputs with targets"),
         ({"X": X, "Y": Y, "metrics": [np.dot]}, "metrics needs validation="),
         ({"X": X, "Y": Y, "metrics": ["accuracy"]}, "metrics must be a dict"),
-        ({"X": X, "Y": Y, "metrics": [lambda a, b: 0]}, "metrics must be a dict"),
+        ({"X": X, "Y": Y, "metrics": [lambda a, b: 0, lambda a, b: 1]}, "different names"),
+        ({"X": X, "Y": Y, "sample_weight": np.zeros(10)}, "sample_weight is 0 in every row"),
+        ({"X": ROWS, "sample_weight": np.zeros(10)}, "sample_weight is 0 in every row"),
+        ({"X": X, "Y": Y, "validation": (X, Y * np.nan)}, "validation Y has a NaN.* Leave such"),
         ({"X": X, "Y": Y, "batch_callbacks": print}, "batch_callbacks must be a list"),
         ({"X": DataLoader(ROWS, shuffle=True), "shuffle": False}, "cannot stop a DataLoader"),
         (

@@ -284,6 +284,49 @@ def test_folds_of_one_length_are_different_runs(kind, path):
     assert_identical(fit(11), first)
 
 
+def deeper():
+    return dp.PCN(DENSE, fuse=False).configure(seed=0, inference_rate=0.1)
+
+
+class Summed(Numbered):
+    def checksum(self):
+        return 0
+
+
+@pytest.mark.parametrize("data", [{}, {"X": Summed(), "Y": None}])
+def test_other_weights_or_interventions_are_named(data, path):
+    def fit(**options):
+        return fitted(deeper(), path, **data, **{"interventions": [dp.Clamp("h1", 0)]} | options)
+
+    assert_identical(fit(), fit())
+    with pytest.raises(dp.CheckpointError, match=r"the sample_weight is not the same\.$"):
+        fit(sample_weight=np.arange(len(X)))
+    for other in ([], [dp.Clamp("h1", 0, units=1)], [dp.Scale("h1", 0)]):
+        with pytest.raises(dp.CheckpointError, match=r"interventions is not the same\.$"):
+            fit(interventions=other)
+
+
+def test_a_checkpoint_within_a_lesion_is_refused_with_advice_that_works(path):
+    net = deeper()
+    with net.lesion("h1", units=0):
+        with pytest.raises(RuntimeError, match=r"checkpoint= cannot record a lesion.*save"):
+            fitted(net, path)
+        net.fit(X, CLASSES, progress=False)
+    assert not path.exists()
+    net.save(path)
+    assert_identical(dp.load(path).state_dict(), net.state_dict())
+
+
+def test_load_state_dict_takes_the_weights_alone_from_a_checkpoint(path):
+    net, other = deeper(), deeper()
+    fitted(net, path)
+    before = everything(other)
+    assert other.load_state_dict(path) == ([], [])
+    assert_identical(everything(other), before | net.state_dict())
+    with pytest.raises(ValueError, match=r"Unknown weight '\d"):
+        dp.PCN(DENSE[0]).load_state_dict(path)
+
+
 def test_other_validation_data_is_another_run(path):
     fitted(quick(), path, epochs=1, validation=(X, CLASSES))
     with pytest.raises(dp.CheckpointError, match="validation data is not the same"):

@@ -1,6 +1,8 @@
+from functools import partial
+
 import numpy as np
 import pytest
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import log_loss, r2_score, roc_auc_score
 
 import deepity as dp
 
@@ -56,6 +58,19 @@ def test_a_metric_sees_the_whole_set():
     assert history["val_auc"] == pytest.approx([roc_auc_score(BITS, net.predict(X))])
     with pytest.raises(TypeError, match="'errors' must give one number"):
         net.fit(X, BITS, validation=(X, BITS), metrics={"errors": np.subtract}, progress=False)
+
+
+def test_a_metric_that_names_the_targets_first_gets_them_there():
+    net, Y = with_outputs(y="gaussian"), X[:, :3]
+    metrics = [r2_score, partial(explained, scale=2), lambda a, b: r2_score(b, a)]
+    history = net.fit(X, Y, validation=(X, Y), metrics=metrics, progress=False)
+    expected = r2_score(Y, net.predict(X))
+    found = [history[f"val_{name}"][0] for name in ("r2_score", "explained", "lambda")]
+    assert found == pytest.approx([expected, 2 * expected, expected], rel=1e-5)
+
+
+def explained(targets, outputs, scale):
+    return scale * r2_score(targets, outputs)
 
 
 def test_several_outputs_are_scored_apart_and_reach_a_metric_as_dicts():

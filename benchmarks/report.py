@@ -4,8 +4,6 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from deepity.backends.cpu.front import FIRST_WATCHED
-
 from benchmarks.cases import CASES, Case
 from benchmarks.environments import MIXED, OURS, ROOT
 from benchmarks.race import Timing
@@ -76,8 +74,7 @@ def publish(page, rows, drawn):
 
 def _costs(row, peak):
     ours, peer = row.timings[OURS.label], row.timings[row.fastest_peer]
-    # In a deep network the errors die out on the way, so its products cannot be counted ahead.
-    is_counted = row.case.rule == "pc" and len(row.case.links) <= FIRST_WATCHED + 1
+    is_counted = row.case.rule == "pc"
     share = f"{row.case.flops() / ours.seconds / peak:.0%}" if is_counted else ""
     ours, peer = ([f"{x.first:.2f}", f"{x.memory / 1e6:.0f}"] for x in (ours, peer))
     return [row.case.name, share, *ours, row.fastest_peer, *peer]

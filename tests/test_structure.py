@@ -1,7 +1,9 @@
 """The shape of the package, and the compiler's own checks."""
 
+import ast
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,3 +91,16 @@ def test_a_long_sequence_needs_no_room_for_an_earlier_wide_batch(monkeypatch):
     monkeypatch.setattr("deepity.memory.memory_limit", lambda: 2**24)
     for steps, count in ((10, 2048), (10_000, 2), (10, 2048)):
         assert net.run(np.ones((count, 8)), steps).shape == (steps, count, 8)
+
+
+def test_every_script_finds_what_it_imports_from_the_package():
+    """Some are too slow to run here, such as the benchmarks."""
+    root = Path(__file__).parents[1]
+    scripts = [
+        x for name in ("benchmarks", "examples", "research") for x in (root / name).rglob("*.py")
+    ]
+    nodes = (node for x in scripts for node in ast.walk(ast.parse(x.read_bytes())))
+    imports = [x for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("deepity")]
+    assert imports
+    for statement in imports:
+        exec(ast.unparse(statement), {})

@@ -32,7 +32,7 @@ def compiled(monkeypatch):
     return names
 
 
-def test_rates_steps_rows_and_depth_compile_nothing(compiled):
+def test_rates_steps_and_rows_compile_nothing_and_layers_share_their_code(compiled):
     net = network(depth=4)
     net.train_step(X, X, 12)
     compiled.clear()
@@ -40,8 +40,10 @@ def test_rates_steps_rows_and_depth_compile_nothing(compiled):
     net.set_inference_rate(0.03)
     net.train_step(np.tile(X, (3, 1)), np.tile(X, (3, 1)), 9)
     assert compiled == []
-    network(depth=9).train_step(X, X, 12)
-    assert len(compiled) <= 1  # for the last few of the optimiser's counters
+    for depth in (9, 11):
+        compiled.clear()
+        network(depth).train_step(X, X, 12)
+        assert len(compiled) <= 2  # the kernels that span all the layers, such as their sum
 
 
 def test_every_routine_compiles_for_neon(monkeypatch):

@@ -9,6 +9,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
+import deepity as dp
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -55,10 +57,27 @@ def test_codes_redraw_digits(run):
     assert from_code < 0.7 * mean_image
 
 
+def test_sparse_codes_explain_most_of_a_patch(run):
+    active, explained = run("examples/sparse_coding.py", "--epochs", "1")[1]
+    assert active < 20
+    assert explained > 60
+
+
+def test_a_hopfield_network_learns(run):
+    assert run("examples/hopfield.py", "--sample", "--epochs", "2")[1][-1] > 80
+
+
 def test_every_variant_learns(run):
     variables, accuracies = run("research/variants.py", "--sample", "--epochs", "1")
     assert len(accuracies) == len(variables["RULES"])
     assert min(accuracies) > 30
+
+
+def test_the_augmented_lagrangians_recipe_runs(run, monkeypatch):
+    monkeypatch.setattr(dp.datasets, "fashion_mnist", dp.datasets.mnist_sample)
+    accuracies = run("research/lagrangian.py", "--depth", "3", "--seeds", "0")[1]
+    assert len(accuracies) == 3
+    assert min(accuracies) > 20
 
 
 def test_the_other_experiments(run):

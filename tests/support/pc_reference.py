@@ -65,11 +65,9 @@ class ChainReference:
             e = e / len(e) / self.o.nudge
             gradients[f"{2 * k - 2}.weight"] = -self.scale(k) * e.T @ self.activity(z, k - 1)
             gradients[f"{2 * k - 2}.bias"] = -e.sum(0)
-        # Where it settles and then takes one step, eps is relative to a layer's share of the error.
-        sizes = {
-            k: np.abs(e).sum() / sum(np.abs(x).sum() for x in errors.values())
-            for k, e in errors.items()
-        }
+        # Where it settles and then takes one step, eps is relative to the output's error.
+        *hidden, output = (np.abs(errors[k]).sum() for k in sorted(errors))
+        sizes = {k: np.abs(e).sum() / (output + sum(hidden) / 1e4) for k, e in errors.items()}
         units = {key: sizes[int(key.split(".")[0]) // 2 + 1] for key in gradients}
         o = self.o
         is_plain = o.rule == "backprop" or o.use_ipc or o.feedback == "direct" or o.use_epc

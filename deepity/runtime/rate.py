@@ -36,6 +36,7 @@ ERROR_BASED_PRODUCT = 0.05
 # Plain arithmetic keeps an error to 0.1% if it is at least this share of the output's, allowing
 # for each layer's shrinking it by the second number.
 PLAIN_SHARE, LAYER_GAIN = 0.01, 0.25
+FAINT_SHARE = 1e-12  # an estimated share, below which the measured one is checked for underflow
 UNDERFLOWED = 1e-34  # an error's share of the output's, below which float32 drops much of it
 POLE_HINT = (
     "Or a layer's gradient is not finite, as that of sqrt, log or a division is at 0, even in the "
@@ -71,10 +72,8 @@ class RateController:
 
     def __init__(self, executor: Executor, state: RateState) -> None:
         self.executor, self.state = executor, state
-        self._checked, self._reported = (
-            (0.0, 0),
-            0,
-        )  # for underflow: at which rate and steps, and how many layers
+        self._underflow_checked_at = (0.0, 0)  # a rate and steps
+        self._lost_layers_reported = 0
 
     def rate(self, model: PCModel) -> Any:
         chosen = model.options.inference_rate if model.rates_vary else model.chosen_rate(True)
@@ -139,7 +138,8 @@ class RateController:
         ):
             return executor.run(model, call.recipe, arguments, call.step)
         results = executor.run(model, (keeping_changes, *call.recipe), arguments, call.step)
-        if (rate, call.steps) != self._checked and attenuation(hops, rate, call.steps) < 1e-12:
+        is_unchecked = (rate, call.steps) != self._underflow_checked_at
+        if is_unchecked and attenuation(hops, rate, call.steps) < FAINT_SHARE:
             self._warn_of_underflow(call, rate, results)
         return results
 
@@ -147,17 +147,17 @@ class RateController:
         model, sizes = call.model, {k: x for k, x in results.items() if k.startswith("scale/")}
         if not sizes or self.executor.dtype == "float64":
             return
-        self._checked = rate, call.steps
+        self._underflow_checked_at = rate, call.steps
         lost = [
             edge.name
             for edge, hops in model.steps_to_learn.items()
             if edge.name not in model.frozen
             and hops <= call.steps
-            and attenuation(hops, rate, call.steps) < 1e-12
+            and attenuation(hops, rate, call.steps) < FAINT_SHARE
             if float(sizes.get("scale/" + model.wiring.keys_of(edge)[0], 1)) < UNDERFLOWED
         ]
-        if len(lost) > self._reported:
-            self._reported = len(lost)
+        if len(lost) > self._lost_layers_reported:
+            self._lost_layers_reported = len(lost)
             layers = (
                 f"{len(lost)} layers, {lost[0]!r} to {lost[-1]!r}" if lost[1:] else repr(lost[0])
             )

@@ -1,9 +1,12 @@
 """The work that a call does, counted in kernels."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import deepity as dp
+from deepity.compiler.ir.node import tracing
 from deepity.compiler.pipeline import planned
 from tests.support.graphs import stack
 
@@ -72,3 +75,18 @@ def test_a_dense_layer_on_an_image_reorders_nothing(options):
     kernels = net.device.plan.kernels
     assert anchors(kernels).count("take") == 1  # the input's
     assert set(anchors(x for x in kernels if x.type.positions == 36)) == {"outer"}
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_a_trace_pauses_the_garbage_collector_and_leaves_it_as_it_was(was_on):
+    (gc.enable if was_on else gc.disable)()
+    try:
+        with tracing():
+            dp.PCN([4, 3])  # which opens and closes traces of its own
+            assert not gc.isenabled()
+        assert gc.isenabled() == was_on
+        with pytest.raises(ValueError, match="cannot"), tracing():
+            raise ValueError("A layer cannot be traced.")
+        assert gc.isenabled() == was_on
+    finally:
+        gc.enable()

@@ -6,7 +6,9 @@ sample, or one for each sample and step. A vector has one position; an image has
 
 from __future__ import annotations
 
+import gc
 import itertools
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -37,6 +39,7 @@ N = TypeVar("N", bound="Node")
 
 _serials = itertools.count()
 _traced: ContextVar[dict[Any, Any]] = ContextVar("traced")
+_pauses: list[bool] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +76,12 @@ class Node:
 
     def __init__(self, op: Op, args: tuple[Node, ...], attr: Attribute = None) -> None:
         self.op, self.args, self.attr = op, args, attr
-        self.type = op.result_type(attr, *[arg.type for arg in args])
         self.serial = next(_serials)
+        types, loop = [], None
         for arg in args:
-            if arg.loop:
-                self.loop = arg.loop
+            types.append(arg.type)
+            loop = arg.loop or loop
+        self.type, self.loop = op.result_type(attr, *types), loop
 
     @property
     def window(self) -> Window:
@@ -217,11 +221,37 @@ class Loop:
 
 
 @contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that all stay alive, which Python would search again and again
+    for cycles. Where threads overlap, the one that paused the collector resumes it."""
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(True)
+    try:
+        gc.disable()
+        yield
+    finally:
+        _resume_collector()
+
+
+def _resume_collector() -> None:
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that paused it does not live on in a child
+    os.register_at_fork(after_in_child=_resume_collector)
+
+
+@contextmanager
 def tracing() -> Iterator[None]:
     """Open a scope in which equal expressions are one node."""
     token = _traced.set({})
     try:
-        yield
+        with collector_paused():
+            yield
     finally:
         _traced.reset(token)
 
@@ -234,28 +264,30 @@ def intern(kind: type[N], *fields: Hashable) -> N:
             "deepity.ops works on the traced arrays that a network hands to a layer. "
             "To evaluate a layer, put it in a network and call predict."
         )
-    node: N | None = traced.get((kind, fields))
+    key = fields if kind is Node else (kind, *fields)
+    node: N | None = traced.get(key)
     if node is None:
-        node = traced[kind, fields] = kind(*fields)  # type: ignore[arg-type]
+        node = traced[key] = kind(*fields)  # type: ignore[arg-type]
     return node
 
 
-def walk(roots: Iterable[Node], within: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+def walk(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
     """The nodes that `roots` are made from, arguments first, going only where `within` holds."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
-    while stack:
-        parent, children = stack[-1]
-        for child in children:
-            if child not in seen and within(child):
-                seen.add(child)
-                stack.append((child, iter(child.args)))
+    path: list[Node] = []
+    unfinished = [iter(roots)]
+    while unfinished:
+        for node in unfinished[-1]:
+            if node not in seen and (within is None or within(node)):
+                seen.add(node)
+                path.append(node)
+                unfinished.append(iter(node.args))
                 break
         else:
-            stack.pop()
-            if parent is not None:
-                order.append(parent)
+            unfinished.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 
 from deepity.compiler.ir.node import (
     SCALAR,
@@ -19,6 +20,8 @@ from deepity.compiler.ir.node import (
     Variable,
     walk,
 )
+
+_SERIAL = attrgetter("serial")
 
 
 @dataclass(frozen=True)
@@ -101,13 +104,13 @@ class Program:
 def _ordered(nodes: list[Node]) -> list[Node]:
     """The operations among `nodes`, scalars first, so that none splits up the work that uses it."""
     operations = {node for node in nodes if node.args}
-    scalars = sorted((node for node in nodes if node.type == SCALAR), key=lambda n: n.serial)
+    scalars = sorted((node for node in nodes if node.type == SCALAR), key=_SERIAL)
     return walk(scalars + nodes, operations.__contains__)
 
 
 def _loops(nodes: Iterable[Node]) -> list[Loop]:
     loops = {x.source if type(x) is Record else x.loop for x in nodes}
-    return sorted(filter(None, loops), key=lambda loop: loop.serial)
+    return sorted(filter(None, loops), key=_SERIAL)
 
 
 def _needed(roots: list[Node], body_of: Callable[[Loop], Body]) -> dict[Node, None]:
@@ -118,8 +121,10 @@ def _needed(roots: list[Node], body_of: Callable[[Loop], Body]) -> dict[Node, No
         if node in needed:
             continue
         needed.add(node)
-        roots += node.args
-        match node if not node.args else None:
+        if node.args:
+            roots += node.args
+            continue
+        match node:
             case Final(carry=x) | Frame(frames=x):
                 roots.append(x)
             case Record(source=loop):
@@ -127,4 +132,4 @@ def _needed(roots: list[Node], body_of: Callable[[Loop], Body]) -> dict[Node, No
             case Carry(loop=loop):
                 body = body_of(loop)
                 roots += filter(None, (body.initial[node], body.next[node], body.running))
-    return dict.fromkeys(sorted(needed, key=lambda node: node.serial))
+    return dict.fromkeys(sorted(needed, key=_SERIAL))

@@ -95,7 +95,7 @@ class _Changes:
         return wanted
 
     def _rewrite(self, node: Node) -> None:
-        now = self.now[node] = rebuild(node, tuple([self.now.get(arg, arg) for arg in node.args]))
+        now = self.now[node] = rebuild(node, tuple(map(self.now.get, node.args, node.args)))
         if node not in self.wanted:
             return
         if carry := self.carry_of.get(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort_left
 from collections.abc import Iterable, Sequence
 
 from deepity.compiler.ir.node import Kind, Node, Type
@@ -26,14 +27,16 @@ def shared_storage(plan: Plan, order: Order, apart: Iterable[Node] = ()) -> dict
     births, deaths = _lifetimes(plan, order)
     sharing = plan.temporaries.difference(apart)
     storage = {node: node for node in plan.buffers}
-    occupied_until: dict[Type, dict[Node, int]] = {}
+    owners: dict[Type, list[Node]] = {}  # in the order in which they are vacated
+    occupied_until: dict[Node, int] = {}
     for node, birth in births.items():
         if node in sharing:
-            slots = occupied_until.setdefault(node.type, {})
-            vacant = [owner for owner, until in slots.items() if until < birth]
+            slots = owners.setdefault(node.type, [])
             # The one vacated last is the likeliest to be in cache.
-            storage[node] = max(vacant, key=slots.__getitem__, default=node)
-            slots[storage[node]] = deaths[node]
+            if vacant := bisect_left(slots, birth, key=occupied_until.__getitem__):
+                storage[node] = slots.pop(vacant - 1)
+            occupied_until[storage[node]] = deaths[node]
+            insort_left(slots, storage[node], key=occupied_until.__getitem__)
     return storage
 
 

@@ -43,9 +43,9 @@ class Plan:
         self.blocks: list[Block] = []
         self.temporaries: set[Node] = set()  # the buffers that may share memory
         self._homes: dict[Node, Node] = {}
+        inputs = [set(_inputs(stage)) for stage in program.stages[1:]]
         for index, stage in enumerate(program.stages):
-            used_later = {x for later in program.stages[index + 1 :] for x in _inputs(later)}
-            self._add(stage, used_later, group)
+            self._add(stage, set[Node]().union(*inputs[index:]), group)
 
     def home(self, value: Node) -> Node:
         """The buffer that `value` is read from."""

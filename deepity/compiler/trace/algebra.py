@@ -39,6 +39,8 @@ def is_zero(x: Node) -> bool:
 
 
 def elementwise(op: Elementwise, *args: Node) -> Node:
+    if _are_plain(args):
+        return intern(Node, op, args, None)
     narrow = tuple(map(_narrow, args))
     node = _simplified(op, narrow) or intern(Node, op, narrow, None)
     return broadcast(node, ew.joint_type(None, *[arg.type for arg in args]))
@@ -73,8 +75,22 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> dict
     oldest = min((node.serial for node in replacements), default=0)
     new = {root: root for root in roots} | dict(replacements)
     for node in walk(roots, lambda node: node.serial > oldest and node not in replacements):
-        new[node] = rebuild(node, tuple([new.get(arg, arg) for arg in node.args]))
+        new[node] = rebuild(node, tuple(map(new.get, node.args, node.args)))
     return new
+
+
+def _are_plain(args: tuple[Node, ...]) -> bool:
+    """Whether nothing in `_simplified` can apply. That is so for most nodes, and quick to tell."""
+    previous: Node | None = None
+    for x in args:
+        if x is previous or x.op is ew.broadcast or x.op is ew.negative:
+            return False
+        if type(x) is Constant and (
+            x.value in (0, 1, -1) or len(args) != 2 or isinstance(previous, Constant)
+        ):
+            return False
+        previous = x
+    return True
 
 
 def _in_memory(x: Node) -> Node:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -55,7 +56,7 @@ class Tensor:
         self.stored = node
         # With three axes, values of every kind have the same usual order.
         self.dims = (node.type.width, node.type.positions, 1) if dims is None else dims
-        self.order = order or self.usual_order
+        self.order = order or usual_order(node.type.kind, len(self.dims))
 
     @property
     def kind(self) -> Kind:
@@ -67,7 +68,7 @@ class Tensor:
 
     @property
     def node(self) -> Node:
-        return self.stored_in(self.usual_order)
+        return self.stored if len(self.dims) < 2 else self.stored_in(self.usual_order)
 
     def node_as(self, kind: Kind) -> Node:
         """Its matrix, in the usual order for values of this kind."""
@@ -95,7 +96,7 @@ class Tensor:
     def T(self) -> Tensor:  # noqa: N802
         if self.batched:
             mixing_samples("Transposing")
-        return self.permuted(tuple(reversed(range(self.ndim))))
+        return self.permuted(tuple(reversed(range(len(self.dims)))))
 
     @property
     def mT(self) -> Tensor:  # noqa: N802
@@ -117,6 +118,8 @@ class Tensor:
         sources = np.asarray(move(axes.storage_order(self.dims, self.order)))
         if sources.size == 0:
             raise ValueError(f"Selecting from shape {self.shape} leaves no elements.")
+        if sources.size == math.prod(self.dims) == 1 and sources.item() == 0:
+            return Tensor(self.stored, sources.shape)
         node, order = axes.rearranged(self.stored, sources)
         return Tensor(node, sources.shape, order)
 
@@ -229,7 +232,10 @@ def as_tensor(x: Operand) -> Tensor:
 
 def apply(op: Elementwise, *operands: Operand) -> Tensor:
     """An elementwise op, with NumPy's broadcasting."""
-    tensors = [as_tensor(operand) for operand in operands]
+    tensors = list(map(as_tensor, operands))
+    layouts = {(x.dims, x.order) for x in tensors if x.dims or x.batched} or {((), ())}
+    if len(layouts) == 1:  # the usual case, in which nothing has to move
+        return Tensor(algebra.elementwise(op, *[x.stored for x in tensors]), *layouts.pop())
     dims = _joint_dims(tensors)
     order = _joint_order(tensors, len(dims)) if len(dims) > 1 else (0,) * len(dims)
     node = algebra.elementwise(op, *[_conformed(x, dims, order) for x in tensors])
@@ -304,19 +310,25 @@ def _powers(x: Tensor, exponents: NDArray[np.float64]) -> Tensor:
 
 def _joint_dims(tensors: list[Tensor]) -> Shape:
     shaped = {x.dims for x in tensors if x.dims or x.batched}
-    if len(shaped) <= 1:
-        return shaped.pop() if shaped else ()
-    shapes = " and ".join(str(x.shape) for x in tensors)
+    if len(shaped) == 1:
+        return shaped.pop()
     try:
-        dims = np.broadcast_shapes(*shaped)
+        dims = _broadcast_shapes(*shaped)
     except ValueError:
-        raise ValueError(f"Shapes {shapes} do not broadcast together.") from None
+        raise ValueError(f"Shapes {_shapes_of(tensors)} do not broadcast together.") from None
     ranks = {len(x.dims) for x in tensors if x.batched}
     if len(ranks) == 1 and len(dims) == min(ranks) + 1 and dims[0] == 1:
         return dims[1:]
     if ranks - {len(dims)}:
-        mixing_samples(f"Broadcasting {shapes}")
+        mixing_samples(f"Broadcasting {_shapes_of(tensors)}")
     return dims
+
+
+_broadcast_shapes = lru_cache(np.broadcast_shapes)
+
+
+def _shapes_of(tensors: list[Tensor]) -> str:
+    return " and ".join(str(x.shape) for x in tensors)
 
 
 def _joint_order(tensors: list[Tensor], rank: int) -> Order:

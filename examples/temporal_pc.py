@@ -18,26 +18,18 @@ def orbits(frames, rows):
     return clean, clean + rng.normal(0, 0.3, clean.shape)
 
 
-graph = dp.Graph().node("before", 8).node("now", 8).node("seen", 6)
-graph.connect("before", "now", dp.Linear(8, 8)).connect("now", "seen", dp.Linear(8, 6))
-net = dp.PCN(graph, inputs="before", outputs="seen").configure(seed=0, learning_rate=0.003)
-
-
-def track(frames, learn):
-    """The forecast of each frame, made before it is seen."""
-    state, forecasts = np.zeros((frames.shape[1], 8)), []
-    for frame in frames:
-        forecasts.append(net.predict(state))
-        state = net.settle({"before": state, "seen": frame}, steps=20, learn=learn).states["now"]
-    return np.array(forecasts)
-
-
-for _ in range(40):
-    track(orbits(50, 32)[1], learn=True)
+graph = dp.Graph().node("now", 8).node("seen", 6)
+graph.connect("now", "now", dp.Linear(8, 8), feedback=True).connect("now", "seen", dp.Linear(8, 6))
+net = dp.PCN(graph, inputs="seen").configure(seed=0, learning_rate=0.003)
+net.fit(sequence=orbits(50, 1280)[1], steps=20, progress=False)
 
 clean, noisy = orbits(50, 200)
+states = net.run(sequence=noisy, steps=20, nodes="now")
+# From each of those states, go on for one frame with nothing held.
+before = {"now": states[9:-1].reshape(-1, 8)}
+forecasts = net.run(sequence=np.zeros((1, 40 * 200, 6)), state=before, mask=False)
 guesses = {
-    "forecast by temporal PC": track(noisy, learn=False)[10:],
+    "forecast by temporal PC": forecasts.reshape(40, 200, 6),
     "the frame before": noisy[9:-1],
     "the noisy frame itself": noisy[10:],
 }

@@ -108,18 +108,33 @@ class BatchNorm(Layer):
         if context.is_training():
             mean = context.batch_mean(_channel_means(x))
             variance = context.batch_mean(_channel_means((x - _by_channel(mean, x)) ** 2))
-            self._track(mean, variance, argument("batch") * math.prod(x.dims[1:]), buffers)
+            self._track(mean, variance, math.prod(x.dims[1:]), buffers)
         scale = weight / ops.sqrt(variance + self.eps)
         return (x - _by_channel(mean, x)) * _by_channel(scale, x) + _by_channel(bias, x)
 
-    def _track(self, mean: Tensor, variance: Tensor, count: Tensor, buffers: Tensors) -> None:
-        def spread(old: Tensor) -> Tensor:  # of which one value says nothing
-            return ops.where(count > 1, variance * (count / (count - 1)), old)
-
+    def _track(self, mean: Tensor, variance: Tensor, each: int, buffers: Tensors) -> None:
         share = self.momentum
         context.update(buffers["running_mean"], lambda old: old + share * (mean - old))
-        context.update(buffers["running_var"], lambda old: old + share * (spread(old) - old))
+        context.update(buffers["running_var"], _RunningVariance(variance, each, share))
         context.update(buffers["num_batches_tracked"], lambda old: old + 1)
+
+
+@dataclass(frozen=True)
+class _RunningVariance:
+    variance: Tensor
+    each: int  # how many of a channel's values one sample has
+    share: float
+
+    def __call__(self, old: Tensor) -> Tensor:
+        count = argument("batch") * self.each
+        return old + self.share * (self.variance * (count / (count - 1)) - old)
+
+
+def needs_two_samples(training: context.Context) -> bool:
+    """Whether, in this pass, one sample would leave a `BatchNorm` one value for each channel."""
+    return any(
+        isinstance(x, _RunningVariance) and x.each == 1 for _, x in training.updates.values()
+    )
 
 
 def _channel_means(x: Tensor) -> Tensor:

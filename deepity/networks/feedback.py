@@ -25,7 +25,8 @@ from deepity.rules.delays import Slot
 from deepity.rules.recurrent import programs
 from deepity.rules.recurrent.model import FeedbackModel
 from deepity.runtime.conditions import CallReader, Conditions, TrainingConditions
-from deepity.runtime.inputs import Batch, Data, sample_count
+from deepity.runtime.gradients import Gradients
+from deepity.runtime.inputs import Batch, Data, alone_or_all, sample_count
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.sequences import fed_inputs, marked_inputs, marked_like, unmarked
 from deepity.runtime.timesteps import Unroller
@@ -88,10 +89,8 @@ class FeedbackNet(Network[FeedbackModel]):
         """One timestep: the new state, and the output. A `state` of None is the usual start."""
         data = self._calls.query(X, 1, state=state, interventions=interventions)
         results = self._records(data, 1, (), ends=True)
-        outputs = {
-            x: self._shaped(data, results[Slot(x).argument], x).copy() for x in self.wiring.outputs
-        }
-        return self._state_in(data, results), _alone_or_all(outputs)
+        outputs = {x: data.shaped(results[Slot(x).argument], x).copy() for x in self.wiring.outputs}
+        return self._state_in(data, results), alone_or_all(outputs)
 
     def run(
         self,
@@ -112,8 +111,8 @@ class FeedbackNet(Network[FeedbackModel]):
         is_alone = nodes is None or (isinstance(nodes, str) and nodes in watched)
         data = self._calls.query(marked_inputs(X, sequence), steps, **conditions)
         results = self._records(data, steps, tuple(watched.values()), bool(return_state))
-        frames = {key: self._shaped(data, results[f"record/{x}"], x) for key, x in watched.items()}
-        recorded = _alone_or_all(frames) if is_alone else frames
+        frames = {key: data.shaped(results[f"record/{x}"], x) for key, x in watched.items()}
+        recorded = alone_or_all(frames) if is_alone else frames
         return (recorded, self._state_in(data, results)) if return_state else recorded
 
     def record(
@@ -171,11 +170,7 @@ class FeedbackNet(Network[FeedbackModel]):
         return unroller.records(model, batch, steps, watched, ends, data.labels)
 
     def _state_in(self, data: Data, results: Mapping[str, Array]) -> State:
-        return {x.key: self._shaped(data, results[x.argument], x.node) for x in self._model.memory}
-
-    def _shaped(self, data: Data, result: Array, name: str) -> Array:
-        leading = result.shape[: -1 - data.is_single]
-        return data.returned(result).reshape(*leading, *self.wiring.shapes[name])
+        return {x.key: data.shaped(results[x.argument], x.node) for x in self._model.memory}
 
     # Sensitivities
 
@@ -201,7 +196,7 @@ class FeedbackNet(Network[FeedbackModel]):
             marked_inputs(X, sequence), steps, state=state, interventions=interventions
         )
         gradients = input_gradients(calls, data, of, units, steps)
-        return _alone_or_all({name: self._shaped(data, x, name) for name, x in gradients.items()})
+        return alone_or_all({name: data.shaped(x, name) for name, x in gradients.items()})
 
     def jacobian(self, state: Any, X: Any) -> NDArray[Any]:
         """The derivatives of the next state in this one, as (batch, units after, units before).
@@ -273,7 +268,14 @@ class FeedbackNet(Network[FeedbackModel]):
             results, gradients = unroller.in_windows(model, batch, steps, loss_at, truncate)
         if math.isnan(results["energy"]):
             unroller.refuse(self._model, batch)
+        gradients.steps = steps
         return gradients
+
+    def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
+        with self._executor.lock:
+            super().apply_gradients(gradients)
+            if isinstance(gradients, Gradients) and gradients.steps:
+                self._unroller.trained_steps = gradients.steps
 
     def fit(
         self,
@@ -305,10 +307,7 @@ class FeedbackNet(Network[FeedbackModel]):
             return data
 
         trainee = self._trainee(read, loss_at=loss_at, truncate=truncate)
-        trainee = trainee._replace(
-            sequences=fed_inputs(inputs, self.wiring.inputs),
-            energy=lambda *x: self._unroller.penalty(self._model, *x),
-        )
+        trainee = trainee._replace(sequences=fed_inputs(inputs, self.wiring.inputs))
         if loss_at == "all":
             trainee = trainee._replace(outputs=lambda *x: self._unroller.arrived(self._model, *x))
         return fit(trainee, unmarked(inputs), Y, epochs, steps, *args, **options)
@@ -322,6 +321,9 @@ class FeedbackNet(Network[FeedbackModel]):
         self, batch: Batch, steps: int | None, step: TrainingStep | None, **scoring: Any
     ) -> float:
         return float(self._unroller.update(self._model, batch, steps, step, **scoring)["energy"])
+
+    def _energy(self, batch: Batch, steps: int | None) -> float:
+        return self._unroller.penalty(self._model, batch, steps)
 
     # Indexing
 
@@ -392,7 +394,3 @@ class FeedbackChain(FeedbackNet):
 @built_in
 class FeedbackTree(FeedbackNet):
     """A `FeedbackNet` on the tree schedule: a signal passes one Splitter in each timestep."""
-
-
-def _alone_or_all(values: dict[str, Array]) -> Any:
-    return values if len(values) > 1 else next(iter(values.values()))

@@ -115,10 +115,13 @@ class Network(ABC, Generic[M]):
 
     @abstractmethod
     def _attempt(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> Array:
-        """See `Trainee`, for `_update` too."""
+        """See `Trainee`, for `_update` and `_energy` too."""
 
     @abstractmethod
     def _update(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> float: ...
+
+    @abstractmethod
+    def _energy(self, batch: Batch, steps: int | None) -> float: ...
 
     @abstractmethod
     def _history(
@@ -308,6 +311,7 @@ class Network(ABC, Generic[M]):
             self._snapshot,
             self._restore,
             settings,
+            self._energy,
         )
 
     def _predict(self, X: Any, steps: int | None, read: Callable[..., Any] | None = None) -> Any:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +20,7 @@ from deepity.checkpoints.files import FilePath
 from deepity.checkpoints.values import built_in
 from deepity.checkpoints.weights import Unmatched
 from deepity.compiler.trace.batch import HASH_RANGE
-from deepity.errors import aliased_steps, real_number, refuse, whole_number
+from deepity.errors import aliased_steps, one_of, real_number, refuse, whole_number
 from deepity.graphs.lesions import watched_sites
 from deepity.networks.network import Network
 from deepity.rules.energies import CrossEntropy
@@ -28,13 +30,16 @@ from deepity.rules.pc.model import PCModel, Query
 from deepity.rules.pc.options import SETTLING_OPTIONS, PCOptions, varies
 from deepity.rules.pc.rule import Rule
 from deepity.rules.terms import TermKey
+from deepity.runtime.clamps import Clamping, ClampReader, TrainingClamping
 from deepity.runtime.executor import Recipe
-from deepity.runtime.inputs import Batch, Data, by_node, sample_count
+from deepity.runtime.inputs import Batch, Data, alone_or_all, by_node, sample_count
 from deepity.runtime.interventions import add_to_settling
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.rate import Call, RateController, RateState
-from deepity.runtime.sample_weights import add_weights
+from deepity.runtime.sequences import fed_inputs, marked_inputs, marked_like, unmarked
 from deepity.runtime.settled import Settled, settled_from
+from deepity.runtime.temporal import each_frame, learn_frames, mean_gradients
+from deepity.training.batches import gives_batches
 from deepity.training.fit import History, fit
 
 if TYPE_CHECKING:
@@ -167,85 +172,131 @@ class PCN(Network[PCModel]):
 
     def train_step(
         self,
-        X: Any,
+        X: Any = None,
         Y: Any = None,
         steps: int | None = None,
         *,
-        sample_weight: Any = None,
-        interventions: Any = (),
+        sequence: Any = None,
+        tol: float | None = None,
+        return_state: bool = False,
         inference_steps: int | None = None,
-    ) -> float:
+        **clamping: Unpack[TrainingClamping],
+    ) -> Any:
         """Settle, update the weights, and return the settled energy averaged over the batch.
 
         Without `steps`: 10 or four per hidden layer, whichever is more; one with direct feedback.
+        `start`, `mask` and `tol` are as in `settle`. A mask that names no node is Y's, or else X's.
         `sample_weight` multiplies each sample's energy and gradients in those means.
+
+        `sequence`, of shape (frames, batch, ...), is for temporal PC. Each frame is settled and
+        learned in turn, while the feedback edges read the states that the one before settled to:
+        at first zeros, or `state`. Y is held, or has a target for each frame. The energy is the
+        mean over the frames; with `return_state`, the last state follows it.
         """
         if inference_steps is not None:
             steps = aliased_steps(steps, inference_steps)
-        data = self._reader.data(X, Y, True)
-        if sample_weight is not None or interventions:
-            add_weights(self._intervened(data, interventions, steps), sample_weight)
-        return self._update(data.take(), steps, None)
+        data = self._training_data(X, Y, steps, sequence, tol, clamping)
+        if not return_state:
+            return float(self._learned(data.take(), steps, None, tol)["energy"])
+        refuse(["return_state="] * (not data.lengths), "needs sequence=. See settle(learn=True).")
+        results = self._learned(data.take(), steps, None, tol)
+        return float(results["energy"]), self._states_in(data, results, self._model.carried)
 
     def gradients(
         self,
-        X: Any,
+        X: Any = None,
         Y: Any = None,
         steps: int | None = None,
         rule: str | Rule | None = None,
         *,
-        sample_weight: Any = None,
-        interventions: Any = (),
+        sequence: Any = None,
+        tol: float | None = None,
+        **clamping: Unpack[TrainingClamping],
     ) -> dict[str, NDArray[Any]]:
         """What `train_step` would hand the optimiser, keyed like `state_dict`.
 
-        `rule` may be another than the network's own, such as "backprop".
+        `rule` may be another than the network's own, such as "backprop". For a `sequence` it is
+        the mean over the frames, with no update between them.
         """
-        data = self._intervened(self._reader.data(X, Y, True), interventions, steps)
-        batch, model = add_weights(data, sample_weight).take(), self._model
-        trained = model.under(rule)
+        batch, model = self._training_data(X, Y, steps, sequence, tol, clamping).take(), self._model
+        trained = model if rule is None else model.under(rule)
         refuse(
-            trained.options.chosen("use_ipc") + trained.options.chosen_direct,
+            trained.mid_batch_options,
             "updates the weights in mid-batch, so has no one gradient to give. Use train_step, "
             "diagnose, or rule='backprop'.",
         )
-        query, steps = Query.for_training(tuple(batch)), trained.training_steps(steps)
-        recipe = programs.gradients, query, trained.options.rule if trained is not model else None
-        if trained is not model:
-            return self._executor.gradients_in(self._noiseless(recipe, query, batch, steps))
+        query = Query.of(tuple(batch), tol is not None)
+        steps = self._training_steps(trained, steps, tol)
         # Gradients by the network's own rule are part of training, and keep its rate up to date.
-        call = Call(model, recipe, query, batch, steps, self._reader.labels.copy, reads_errors=True)
-        return self._executor.gradients_in(self._rate.train(call))
+        run, other = self._rate.train, None
+        if trained is not model:
+            run, other = self._rate.query, trained.options.rule
+            batch = self._rate.with_fixed_noise(model, batch)
+        recipe, labels = (programs.gradients, query, other), self._reader.labels.copy
+        call = Call(model, recipe, query, batch, steps, labels, tol, None, True)
+        if query.carried:
+            return mean_gradients(self._executor, call, run)
+        return self._executor.gradients_in(run(call))
 
     def fit(
         self,
-        X: Any,
+        X: Any = None,
         Y: Any = None,
         epochs: int = 1,
         steps: int | None = None,
         *args: Any,
-        interventions: Any = (),
+        sequence: Any = None,
+        tol: float | None = None,
         **options: Any,
     ) -> History:
-        """`Network.fit`, with `interventions` in each training step, and none in validation."""
+        """`Network.fit`, with the options of `train_step`.
+
+        Validation inputs are sequences if the training ones are. No mask, start, state or
+        intervention applies to them.
+        """
+        inputs = marked_inputs(X, sequence)
+        X, settled = unmarked(inputs), self._timed_steps(steps, tol)
+        clamping = {x: options.pop(x) for x in Clamping.__annotations__ if x in options}
+        is_streamed = Y is None and gives_batches(
+            lambda x, _: self._reader.data(marked_like(inputs, x)), X
+        )
 
         def read(x: Any, y: Any = None, to_learn: bool = False, whose: str = "") -> Data:
-            data = self._reader.data(x, y, to_learn, whose)
-            return data if whose else self._intervened(data, interventions, steps)
+            clamps, own = ClampReader(self._model, self._reader, is_streamed), not whose
+            x = marked_like(inputs, x)
+            return clamps.data(x, y, settled, to_learn, whose, **clamping if own else {})
 
-        return fit(self._trainee(read), X, Y, epochs, steps, *args, **options)
+        trainee = self._trainee(read, tol=tol)._replace(
+            energy=partial(self._energy, tol=tol), sequences=fed_inputs(inputs, self.wiring.inputs)
+        )
+        if trainee.sequences:  # whose `steps` would be the number of frames
+            trainee = trainee._replace(
+                outputs=lambda batch, _: self._tracked(self._prediction(batch, None))
+            )
+        return fit(trainee, X, Y, epochs, steps, *args, **options)
 
-    def _intervened(self, data: Data, interventions: Any, steps: int | None) -> Data:
-        if not interventions:
-            return data
-        model = self._model
-        return add_to_settling(data, model, interventions, model.settling.training_steps(steps))
+    def _training_data(
+        self, X: Any, Y: Any, steps: int | None, sequence: Any, tol: float | None, clamping: Any
+    ) -> Data:
+        if X is not None and sequence is None and not clamping:
+            return self._reader.data(X, Y, True)
+        clamps, steps = ClampReader(self._model, self._reader), self._timed_steps(steps, tol)
+        return clamps.data(marked_inputs(X, sequence), Y, steps, True, **clamping)
+
+    def _timed_steps(self, steps: int | None, tol: float | None) -> int | None:
+        """Those that an intervention's `at` can count."""
+        return self._model.settling.training_steps(steps) if tol is None else None
+
+    def _training_steps(self, model: PCModel, steps: int | None, tol: float | None) -> int:
+        if tol is not None and self._stops_early(steps, real_number("tol", tol)):
+            return _query_steps(steps)
+        return model.training_steps(steps)
 
     def diagnose(self, X: Any, Y: Any = None, steps: int | None = None) -> Diagnosis:
         """Each layer's energy, gradient size, dead units, distance from equilibrium, angle to
         the backprop gradient and movement, as `train_step` would find them. It changes nothing."""
         batch, model = self._reader.data(X, Y, True).take(), self._model
-        query, steps = Query.for_training(tuple(batch)), model.settling.training_steps(steps)
+        query, steps = Query.of(tuple(batch), False), model.settling.training_steps(steps)
         results = self._noiseless((measurements, query), query, batch, steps)
         gradients = self._executor.gradients_in(results)
         try:
@@ -255,32 +306,113 @@ class PCN(Network[PCModel]):
         on_host = {name: self._executor.workspace.to_numpy(x) for name, x in results.items()}
         return diagnosis(model, on_host, gradients, control)
 
-    def _update(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> float:
-        energy = self._rate.train(self._training_call(batch, steps, step))["energy"]
-        self._executor.is_trained = True
-        return float(energy)
+    def _update(
+        self, batch: Batch, steps: int | None, step: TrainingStep | None, tol: float | None = None
+    ) -> float:
+        return float(self._learned(batch, steps, step, tol)["energy"])
 
-    def _attempt(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> Array:
-        return self._rate.attempt(self._training_call(batch, steps, step))["energy"]
+    def _attempt(
+        self, batch: Batch, steps: int | None, step: TrainingStep | None, tol: float | None = None
+    ) -> Array:
+        return self._learned(batch, steps, step, tol, waits=False)["energy"]
 
-    def _training_call(self, batch: Batch, steps: int | None, step: TrainingStep | None) -> Call:
-        model, query = self._model, Query.for_training(tuple(batch))
-        steps = model.training_steps(steps)
-        if steps < model.least_training_steps:
+    def _learned(
+        self,
+        batch: Batch,
+        steps: int | None,
+        step: TrainingStep | None,
+        tol: float | None,
+        waits: bool = True,
+    ) -> dict[str, Array]:
+        model, query = self._model, Query.of(tuple(batch), tol is not None)
+        steps = self._training_steps(model, steps, tol)
+        if steps < model.least_training_steps and not (query.started or query.carried):
             _warn_of_idle_layers(model, steps)
-        recipe = programs.training_step, query
-        return Call(model, recipe, query, batch, steps, self._reader.labels.copy, None, step, True)
+        recipe, labels = (programs.training_step, query), self._reader.labels.copy
+        call = Call(model, recipe, query, batch, steps, labels, tol, step, True)
+        if query.carried:  # a frame that was refused must be made good before the next
+            return learn_frames(self._rate, call)
+        results = self._rate.train(call) if waits else self._rate.attempt(call)
+        self._executor.is_trained = True
+        return results
+
+    def _energy(self, batch: Batch, steps: int | None, tol: float | None = None) -> float:
+        model, query = self._model, Query.of(tuple(batch), tol is not None, False)
+        steps, batch = self._training_steps(model, steps, tol), self._seeded(batch, _generator(0))
+        recipe, labels = (programs.settled_energy, query), self._reader.labels.copy
+        call = Call(model, recipe, query, batch, steps, labels, tol, None, True)
+        frames = each_frame(call, self._rate.query) if query.carried else [self._rate.query(call)]
+        return float(np.mean([float(x["total"].mean(dtype=np.float64)) for x in frames]))
 
     # Queries
 
-    def predict(self, X: Any, steps: int | None = None, *, interventions: Any = ()) -> Any:
+    def predict(
+        self,
+        X: Any = None,
+        steps: int | None = None,
+        *,
+        sequence: Any = None,
+        state: Mapping[str, Any] | None = None,
+        interventions: Any = (),
+    ) -> Any:
         """The settled output, or a dict of them: probabilities, under cross-entropy.
 
-        Without `steps` it runs until settled, for 1,000 steps at most. It adds no noise.
+        Without `steps` it runs until settled, for 1,000 steps at most. It adds no noise. For a
+        `sequence`, it is the last frame's.
         """
-        if not interventions:
+        if X is not None and sequence is None and state is None and not interventions:
             return self._predict(X, steps)
-        return self._predict(X, steps, lambda x: self._read(x, interventions, steps))
+        read = partial(self._read, steps=steps, state=state, interventions=interventions)
+        return self._predict(marked_inputs(X, sequence), steps, read)
+
+    def run(
+        self,
+        X: Any = None,
+        steps: int | None = None,
+        *,
+        sequence: Any,
+        nodes: str | Sequence[str] | None = None,
+        tol: float | None = None,
+        return_state: bool = False,
+        **clamping: Unpack[Clamping],
+    ) -> Any:
+        """The output that each frame of a sequence settles to, as (frames, batch, ...); with
+        `return_state`, and then the last state. See `train_step`, and `settle` for `steps`.
+
+        `nodes` picks other states: one name, or for a dict, a list or "all". With no output they
+        are the inputs, in which whatever `mask` does not hold is filled in.
+        """
+        model, wiring, stops_early = self._model, self.wiring, self._stops_early(steps, tol)
+        is_alone = nodes is None or (isinstance(nodes, str) and nodes in wiring.states)
+        if isinstance(nodes, str):
+            nodes = wiring.states if nodes == "all" and not is_alone else [nodes]
+        names = [
+            one_of("state", x, wiring.states) for x in nodes or wiring.outputs or wiring.inputs
+        ]
+        data = self._read(marked_inputs(X, sequence), steps, **clamping)
+        refuse(["run"] * (not data.lengths), "needs a sequence=. For one frame, use settle.")
+        batch = data.take()
+        query = Query.of(tuple(batch), stops_early, False)
+        recipe, labels = (programs.settled_states, query, tuple(names)), lambda: data.labels
+        tol = None if tol is None else real_number("tol", tol)
+        results = self._tracked(Call(model, recipe, query, batch, _query_steps(steps), labels, tol))
+        frames = self._states_in(data, results, names)
+        recorded = alone_or_all(frames) if is_alone else frames
+        if not return_state:
+            return recorded
+        last = {key: x[-1].copy() for key, x in results.items()}
+        return recorded, self._states_in(data, last, model.carried)
+
+    def _tracked(self, call: Call) -> dict[str, Array]:
+        """Each "state/<node>" of a query on a sequence, as (frames, batch, n)."""
+        frames = list(each_frame(call, self._rate.query))
+        states = (key for key in frames[0] if key.startswith("state/"))
+        return {key: np.stack([each[key] for each in frames]) for key in states}
+
+    def _states_in(
+        self, data: Data, results: Mapping[str, Array], names: Sequence[str]
+    ) -> dict[str, Array]:
+        return {name: data.shaped(results[f"state/{name}"], name) for name in names}
 
     def input_gradients(
         self,
@@ -292,7 +424,7 @@ class PCN(Network[PCModel]):
         interventions: Any = (),
     ) -> Any:
         """As `FeedbackNet.input_gradients`, back through the steps that `predict` would settle."""
-        model, data = self._model, self._read(X, interventions, steps)
+        model, data = self._model, self._read(X, steps, interventions=interventions)
         name, f = read_score(model, data, of, units)
 
         def slopes(batch: Batch, steps: int | None) -> dict[str, Array]:
@@ -309,9 +441,9 @@ class PCN(Network[PCModel]):
         ports = [x._replace(key=f"gradient/{x.node}") for x in self._reader.inputs]
         return data.gathered(slopes, steps, ports, self._reader.chunk_size)
 
-    def _read(self, X: Any, interventions: Any, steps: int | None) -> Data:
+    def _read(self, X: Any, steps: int | None, **clamping: Any) -> Data:
         steps = None if steps is None else _query_steps(steps)
-        return add_to_settling(self._reader.data(X), self._model, interventions, steps)
+        return ClampReader(self._model, self._reader).data(X, None, steps, **clamping)
 
     def generate(self, Y: Any, steps: int | None = None, seed: int | None = None) -> Any:
         """The input, or a dict of them, that the network settles on with its output held at Y.
@@ -429,13 +561,16 @@ class PCN(Network[PCModel]):
         return self._settled(query, data, batch, steps, seed).history
 
     def _outputs(self, batch: Batch, steps: int | None = None) -> dict[str, Array]:
-        return self._rate.query(self._prediction(batch, steps))
+        call = self._prediction(batch, steps)
+        if call.query.carried:
+            return deque(each_frame(call, self._rate.query), maxlen=1)[0]
+        return self._rate.query(call)
 
     def _prediction(self, batch: Batch, steps: int | None) -> Call:
         model = self._model
         query, steps = model.prediction[steps is None], _query_steps(steps)
         if len(batch) > len(query.clamped):
-            query = query.with_interventions(batch)
+            query = Query.of(tuple(batch), query.stop_early, False)._replace(noisy=False)
         if steps < model.steps_to_predict:
             raise ValueError(
                 f"The input needs {model.steps_to_predict} steps to reach the output on the "
@@ -525,7 +660,7 @@ def _warn_of_idle_layers(model: PCModel, steps: int) -> None:
         warnings.warn(
             f"With steps={steps} no error reaches layer {edge.name!r} ({weights}){others}, "
             f"which will learn nothing. Use steps={needs[edge]} or more.",
-            stacklevel=5,
+            stacklevel=4,
         )
 
 

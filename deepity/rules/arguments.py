@@ -31,6 +31,12 @@ def frames_key(key: str) -> str:
     return f"frames/{key.removeprefix('clamp/')}"
 
 
+def within_frame(key: str) -> str:
+    """The name that one frame of a PCN's argument has."""
+    name = key.removeprefix("frames/")
+    return name if name == key or name.startswith("mask/") else f"clamp/{name}"
+
+
 def is_carried(given: Collection[str]) -> bool:
     """Whether a call goes on from a state, so that its input has no need to arrive."""
     return any(key.startswith("state/") for key in given)

@@ -12,9 +12,11 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.ir.node import tracing
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import argument
+from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
 from deepity.errors import refuse
@@ -22,11 +24,12 @@ from deepity.graphs.lesions import edges_meant, pruned, silenced
 from deepity.graphs.schedules import Influence, Schedule
 from deepity.graphs.wiring import Lesion, Wiring
 from deepity.layers.base import Parameter
+from deepity.layers.norms import needs_two_samples
 from deepity.optimizers.methods import as_optimizer
 from deepity.optimizers.step import Scales, optimizer_step
 from deepity.rules.options import RATES, Options, copy_with, distribution
 from deepity.rules.targets import refuse_double_links
-from deepity.rules.terms import Term
+from deepity.rules.terms import Term, drives
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -94,6 +97,24 @@ class Model(ABC, Generic[OptionsT]):
                 "give it a value all the same. Lesion its edges.",
             )
         return self.of(wiring, self.schedule.name, self.options, self.frozen)
+
+    @cached_property
+    def needs_two_samples(self) -> bool:
+        """Whether it cannot learn from a batch of one."""
+        if not self.wiring.buffers:
+            return False
+        training = Context(is_training=True)
+        with tracing():
+            drives(self.wiring, training)
+        return needs_two_samples(training)
+
+    def require_variance(self) -> None:
+        """Call it for a training batch of one sample."""
+        if self.needs_two_samples:
+            raise ValueError(
+                "BatchNorm needs more than one value for each channel in training, and this batch "
+                "has one row. Give it two or more, or use LayerNorm."
+            )
 
     def initial_variables(self, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
         weights = self.wiring.parameters

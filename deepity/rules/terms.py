@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from deepity.compiler.autodiff.gradients import placeholder
+from deepity.compiler.trace.batch import zero_samples
+from deepity.compiler.trace.context import Context
+from deepity.compiler.trace.tensor import Tensor
 from deepity.graphs.graph import Edge
 from deepity.graphs.meanings import class_axis
+from deepity.graphs.signals import Signals
 from deepity.graphs.wiring import Wiring
 from deepity.rules.energies import CrossEntropy, Energy, as_energy
 
@@ -76,6 +81,13 @@ def leading_terms(terms: Sequence[Term]) -> dict[str, Term]:
 def edges_of(wiring: Wiring, node: str, error: str | None = None) -> list[Edge]:
     """Every edge of one prediction, through junctions too."""
     return wiring.edges_behind(node, error)
+
+
+def drives(wiring: Wiring, context: Context) -> list[tuple[str, Tensor]]:
+    """Each of every node's drives, traced from states that could be anything."""
+    states = {x: placeholder(zero_samples(wiring.nodes[x].shape)) for x in wiring.states}
+    signals = Signals(wiring, lambda edge: states[edge.source], wiring.weights(), context=context)
+    return [(x, signals.drive(x, error)) for x in wiring.nodes for error in wiring.errors_of(x)]
 
 
 def _energy_of(wiring: Wiring, name: str, categorical: bool) -> Energy:

@@ -6,7 +6,6 @@ cut into windows with the inputs.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -22,11 +21,11 @@ from deepity.rules.energies import CrossEntropy
 from deepity.rules.recurrent.model import FeedbackModel
 from deepity.runtime.inputs import Data
 from deepity.runtime.interventions import add_interventions, attach
-from deepity.runtime.masks import require_whole_distributions, target_mask
+from deepity.runtime.masks import blanked, require_whole_distributions, target_mask
 from deepity.runtime.reader import Reader
 from deepity.runtime.sample_weights import add_weights
-from deepity.runtime.samples import Form, Frames, Port, real_array
-from deepity.runtime.sequences import marked_target
+from deepity.runtime.samples import Form, Frames, Port
+from deepity.runtime.sequences import add_state, marked_target
 from deepity.runtime.timesteps import Unroller, first_scored
 
 LOSS_AT = ("last", "all")
@@ -110,19 +109,7 @@ class CallReader:
             raise ValueError("mask leaves nothing to score. Make it True where a target is used.")
 
     def add_state(self, data: Data, state: Any, what: str = "state") -> Data:
-        memory = self.model.memory
-        keys = [slot.key for slot in memory]
-        if not isinstance(state, Mapping) or set(state) != set(keys):
-            found = list(state) if isinstance(state, Mapping) else type(state).__name__
-            raise ValueError(
-                f"{what} must be a dict with the keys {keys}, as initial_state gives, not {found}."
-            )
-        for slot in memory:
-            shape = self.model.wiring.shapes[slot.node]
-            data.add(
-                Port(slot.argument, f"{what}[{slot.key!r}]", slot.node, shape), state[slot.key]
-            )
-        return data
+        return add_state(data, self.model.memory, state, what)
 
     def _steps(self, data: Data, steps: int | None, *lengths: int) -> int:
         """Lengths that disagree are refused when the call runs."""
@@ -141,16 +128,16 @@ class CallReader:
     ) -> None:
         if unknown:
             raise TypeError(f"This call takes no {' or '.join(f'{x}=' for x in unknown)}.")
-        wiring = self.model.wiring
+        wiring = data.wiring
         if state is not None:
             self.add_state(data, state)
         for name, output in _looped(wiring, closed_loop).items():
             _close_loop(data, wiring.inputs.index(name), output, steps)
-        add_interventions(data, wiring, interventions, steps)
+        add_interventions(data, interventions, steps)
 
     def _masked(self, data: Data, port: Port, y: Any, values: Any, steps: Any) -> Any:
         """The target with something harmless wherever it is not to be read."""
-        name, shape, has_frames = port.node, port.shape, type(y) is Frames
+        name, shape = port.node, port.shape
         what = "mask" if len(self.model.wiring.outputs) == 1 else f"mask[{name!r}]"
         mask: Array = target_mask(what, values, whole_number("steps", steps), data.count, shape)
         used, filler, axis = mask.any(-1, keepdims=True), 0.0, port.class_axis or 0
@@ -160,16 +147,7 @@ class CallReader:
         attach(data, f"used/{name}", what, used)
         if (mask != used).any():
             attach(data, f"mask/{name}", what, mask)
-
-        array = real_array(port.what, data.ordered(port, y.values if has_frames else y))
-        rows = (len(array), data.count) if has_frames else (data.count,)
-        read = mask if has_frames else mask.any(0)
-        by_class = read.reshape(*read.shape[:-1], *shape).any(axis - len(shape))
-        for kept, harmless in ((read, filler), (by_class.reshape(*read.shape[:-1], -1), 0)):
-            if array.size == math.prod(rows) * kept.shape[-1] and len(kept) in (1, rows[0]):
-                array = np.where(kept, array.reshape(*rows, -1), harmless).reshape(array.shape)
-                break
-        return Frames(array) if has_frames else array
+        return blanked(data, port, y, mask, filler)
 
 
 def _masks_by_node(mask: Any, scored: list[str]) -> Mapping[str, Any]:

@@ -15,9 +15,10 @@ FAINT = 1e-4
 
 
 class Gradients(Arrays):
-    """Each weight's gradient. It also carries the `statistics` that the rest of a step needs."""
+    """Each weight's gradient. It also carries what the rest of a step needs."""
 
     statistics: Mapping[str, NDArray[Any]] = {}
+    steps = 0  # a feedback network's timesteps, which its later calls default to
 
 
 def statistics_for(given: Mapping[str, Any], gradients: Arrays, is_scaled: bool) -> Arrays:

@@ -9,6 +9,7 @@ import numpy as np
 
 from deepity.backends.base import Array, Workspace
 from deepity.compiler.trace.tensor import Shape
+from deepity.graphs.wiring import Wiring
 from deepity.runtime.samples import (
     Form,
     Frames,
@@ -31,10 +32,13 @@ class Data:
     `ordered(port, table)` puts a table's columns in the order that the network knows.
     """
 
-    __slots__ = ("arrays", "count", "is_single", "ordered", "workspace")
+    __slots__ = ("arrays", "count", "is_single", "ordered", "wiring", "workspace")
 
-    def __init__(self, workspace: Workspace, ordered: Callable[[Port, Any], Any]) -> None:
-        self.workspace, self.ordered, self.count, self.is_single = workspace, ordered, 0, True
+    def __init__(
+        self, wiring: Wiring, workspace: Workspace, ordered: Callable[[Port, Any], Any]
+    ) -> None:
+        self.wiring, self.workspace, self.ordered = wiring, workspace, ordered
+        self.count, self.is_single = 0, True
         self.arrays: list[tuple[Port, Array, Form | None]] = []
 
     def add(self, port: Port, values: Any) -> None:
@@ -133,6 +137,11 @@ class Data:
                 whole[node][part] = values
         return whole[node] if len(whole) == 1 else whole
 
+    def shaped(self, result: Array, name: str) -> Array:
+        """A program's samples or frames of a node or an edge, as the user gets them."""
+        leading = result.shape[: -1 - self.is_single]
+        return self.returned(result).reshape(*leading, *self.wiring.shapes[name])
+
     @property
     def returned(self) -> Callable[[Array], Array]:
         """Gives a runner's result as the user gets it: CuPy's, where the first array was."""
@@ -150,6 +159,10 @@ def by_node(what: str, values: Any, names: Sequence[str]) -> Mapping[str, Any]:
     if set(values) != set(names):
         raise ValueError(f"{what} must have the keys {list(names)}, not {list(values)}.")
     return {name: values[name] for name in names}
+
+
+def alone_or_all(values: dict[str, Array]) -> Any:
+    return values if len(values) > 1 else next(iter(values.values()))
 
 
 def sample_count(batch: Batch) -> int:

@@ -17,16 +17,24 @@ from deepity.runtime.samples import Frames, Port, real_array
 
 
 def add_interventions(
-    data: Data, wiring: Wiring, interventions: Any, steps: int, always_timed: bool = True
+    data: Data, interventions: Any, steps: int, always_timed: bool = True
 ) -> None:
     """Unless `always_timed`, one that is the same at every step gets no window."""
     for number, given in enumerate(_listed(interventions)):
-        _add_intervention(data, wiring, number, given, steps, always_timed)
+        _add_intervention(data, data.wiring, number, given, steps, always_timed)
 
 
-def add_to_settling(data: Data, model: PCModel, interventions: Any, steps: int | None) -> Data:
+def add_to_settling(
+    data: Data, model: PCModel, interventions: Any, steps: int | None, is_temporal: bool = False
+) -> Data:
     """`steps` is None where samples stop once they have settled."""
+    steps = None if is_temporal else steps
     for given in _listed(interventions):
+        if given.at is not None and is_temporal:
+            raise ValueError(
+                f"at= of {given!r} cannot go with a PCN's sequence=, where it could count frames "
+                "or steps. Split the sequence, and go on from state=."
+            )
         if given.at is not None and steps is None:
             raise ValueError(
                 f"at= of {given!r} needs steps= and no tol=, or settling may end first."
@@ -40,7 +48,7 @@ def add_to_settling(data: Data, model: PCModel, interventions: Any, steps: int |
                     f"{given!r} sharpens the energy in mid-call, where the automatic rate cannot "
                     "follow it. Choose an inference_rate."
                 )
-    add_interventions(data, model.wiring, interventions, 1 if steps is None else steps, False)
+    add_interventions(data, interventions, 1 if steps is None else steps, False)
     return data
 
 

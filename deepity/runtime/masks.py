@@ -10,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepity.compiler.trace.tensor import Shape
-from deepity.runtime.samples import real_array
+from deepity.runtime.inputs import Data
+from deepity.runtime.samples import Frames, Port, real_array
+
+TARGET_IS_USED = "a target is used"
 
 
 def mask_samples(what: str, values: Any, count: int, shape: Shape) -> NDArray[np.bool_]:
@@ -37,10 +40,12 @@ def mask_samples(what: str, values: Any, count: int, shape: Shape) -> NDArray[np
     return readings[0]
 
 
-def target_mask(what: str, values: Any, steps: int, count: int, shape: Shape) -> NDArray[np.bool_]:
+def target_mask(
+    what: str, values: Any, steps: int, count: int, shape: Shape, meaning: str = TARGET_IS_USED
+) -> NDArray[np.bool_]:
     """A mask by step, sample or element, or several of them in that order, as (steps or 1,
     samples or 1, elements)."""
-    mask, readings = _booleans(what, values, "a target is used"), []
+    mask, readings = _booleans(what, values, meaning), []
     for has in itertools.product((True, False), repeat=3):
         if has == (True, False, True) and count > 1:
             continue
@@ -50,7 +55,7 @@ def target_mask(what: str, values: Any, steps: int, count: int, shape: Shape) ->
             if all(n in (1, size) for n, size in zip(reading.shape, sizes, strict=True)):
                 readings.append(reading)
     if not readings:
-        hint = ' A mask by step needs loss_at="all".' * (steps == 1)
+        hint = ' A mask by step needs loss_at="all".' * (steps == 1 and meaning == TARGET_IS_USED)
         raise ValueError(
             f"{what} has shape {mask.shape}. It must run over the scored steps ({steps}), the rows "
             f"({count}), the elements {shape}, or several of those in that order.{hint}"
@@ -63,6 +68,21 @@ def target_mask(what: str, values: Any, steps: int, count: int, shape: Shape) ->
             "it is the same along."
         )
     return np.broadcast_to(first, (*leading, *shape)).reshape(*leading, -1)
+
+
+def blanked(data: Data, port: Port, values: Any, mask: NDArray[np.bool_], filler: float) -> Any:
+    """Samples, `Frames` or class indices, with `filler` or class 0 wherever a mask in
+    `target_mask`'s form says that they are never read."""
+    shape, axis, has_frames = port.shape, port.class_axis or 0, type(values) is Frames
+    array = real_array(port.what, data.ordered(port, values.values if has_frames else values))
+    rows = (len(array), data.count) if has_frames else (data.count,)
+    read: Any = mask if has_frames else mask.any(0)
+    by_class = read.reshape(*read.shape[:-1], *shape).any(axis - len(shape))
+    for kept, harmless in ((read, filler), (by_class.reshape(*read.shape[:-1], -1), 0)):
+        if array.size == math.prod(rows) * kept.shape[-1] and len(kept) in (1, rows[0]):
+            array = np.where(kept, array.reshape(*rows, -1), harmless).reshape(array.shape)
+            break
+    return Frames(array) if has_frames else array
 
 
 def require_whole_distributions(

@@ -70,8 +70,8 @@ class MPIRanks(Ranks):
             *summing, last = map(workspace.compile, rounds(program))
         except CannotSplitError as error:
             raise CannotSplitError(
-                f"MPI ranks cannot share this rule, since {error}, as use_ipc does. Switch that "
-                "off, or pass parallel=False to fit."
+                f"MPI ranks cannot share this rule, since {error}, as use_ipc and "
+                "rule='monte_carlo' do. Choose another, or pass parallel=False to fit."
             ) from None
 
         def run(arguments: Mapping[str, Any]) -> dict[str, Array]:

@@ -123,6 +123,8 @@ class RateController:
         """Any noise is drawn from the network's own stream, unless the batch has its "keys"."""
         model, arguments, tol = call.model, call.batch.copy(), call.tol
         count = arguments["batch"] = sample_count(arguments)
+        if call.query.is_training and (call.step.share.whole if call.step else count) == 1:
+            model.require_variance()
         arguments["steps"], arguments["inference_rate"] = call.steps, rate
         arguments["feedback_rate"] = model.options.feedback_rate
         arguments["tol"], arguments["tol_is_default"] = (
@@ -212,8 +214,7 @@ class RateController:
         self, call: Call, rate: float, located: bool = False
     ) -> tuple[float, str | None]:
         """The sharpest curvature where this query starts; and if asked, its main node."""
-        query = Query(*call.query[:3], sweep=call.query.sweep, is_training=call.query.is_training)
-        query = query._replace(intervened=call.query.intervened)
+        query = call.query.beginning
         if not call.model.has_free_states(query):
             return 0.0, None
         recipe = sharpest_curvature, query, located

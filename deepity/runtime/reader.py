@@ -41,7 +41,7 @@ class Reader:
             key: port.what
             for port in (*self._ends["X"], *self._ends["Y"])
             for key in (port.key, f"frames/{port.node}")
-        }
+        } | {f"start/{name}": f"start[{name!r}]" for name in wiring.states}
 
     def data(self, X: Any, Y: Any = None, to_learn: bool = False, whose: str = "") -> Data:
         """X and Y, checked but not yet converted. `whose` goes before their names in errors."""
@@ -53,7 +53,8 @@ class Reader:
         return data
 
     def empty(self, to_learn: bool = False) -> Data:
-        return Data(self.executor.workspace, self._learning_order if to_learn else self._ordered)
+        ordered = self._learning_order if to_learn else self._ordered
+        return Data(self.wiring, self.executor.workspace, ordered)
 
     def ports(self, what: str, values: Any, whose: str = "") -> Iterable[tuple[Port, Any]]:
         """Where each array of an "X" or a "Y" goes."""
@@ -69,7 +70,7 @@ class Reader:
         """The values that a query gives nodes in each role, such as "clamp", as `count` samples."""
         data, classes = self.empty(to_learn), []
         for role, values in roles.items():
-            for name, x in _dict(role, values).items():
+            for name, x in node_dict(role, values).items():
                 port = self.port(role, name)
                 classes.append((port, x)) if port.classes else data.add(port, x)
         for port, x in classes:
@@ -89,7 +90,7 @@ class Reader:
         """The batch with each mask, and with zeros where its clamp is not to be read."""
         clamped = [key.removeprefix("clamp/") for key in batch if key.startswith("clamp/")]
         batch, categorical = dict(batch), set(categorical)
-        for name, values in _dict("mask", masks).items():
+        for name, values in node_dict("mask", masks).items():
             clamp = batch[f"clamp/{one_of('clamped node', name, clamped)}"]
             port = self.port("mask", name)
             held = mask_samples(port.what, self._ordered(port, values), len(clamp), port.shape)
@@ -136,7 +137,7 @@ def _ends(wiring: Wiring, what: str, whose: str = "") -> list[Port]:
     ]
 
 
-def _dict(role: str, values: Any) -> Mapping[str, Any]:
+def node_dict(role: str, values: Any) -> Mapping[str, Any]:
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(f"{role} must be a dict from node names to arrays.")
     return values

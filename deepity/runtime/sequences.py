@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from deepity.compiler.trace.tensor import Shape
 from deepity.errors import whole_number
+from deepity.rules.delays import Slot
 from deepity.runtime.inputs import Batch, Data
-from deepity.runtime.samples import Frames, real_array
+from deepity.runtime.samples import Frames, Port, real_array
 
 
 def marked_inputs(X: Any, sequence: Any) -> Any:
@@ -72,6 +73,19 @@ def marked_target(what: str, values: Any, shape: Shape, X: Data, loss_at: str) -
             'scores only one. Give loss_at="all", or just the last target.'
         )
     return Frames(y)
+
+
+def add_state(data: Data, memory: Sequence[Slot], state: Any, what: str = "state") -> Data:
+    keys = [slot.key for slot in memory]
+    if not isinstance(state, Mapping) or set(state) != set(keys):
+        found = list(state) if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(
+            f"{what} must be a dict with the keys {keys}, as the network gives it, not {found}."
+        )
+    for slot in memory:
+        shape = data.wiring.shapes[slot.node]
+        data.add(Port(slot.argument, f"{what}[{slot.key!r}]", slot.node, shape), state[slot.key])
+    return data
 
 
 def steps_of(batch: Batch, steps: int | None, labels: Mapping[str, str]) -> int | None:

@@ -12,7 +12,8 @@ from deepity.errors import DivergenceError, whole_number
 from deepity.rules.arguments import TRAINING, frames_key, is_carried
 from deepity.rules.recurrent import programs
 from deepity.rules.recurrent.model import EVERY_STEP, FeedbackModel
-from deepity.runtime.executor import Executor, Recipe, Variables
+from deepity.runtime.executor import Executor, Recipe
+from deepity.runtime.gradients import Gradients
 from deepity.runtime.inputs import Batch, require_finite, sample_count
 from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.sequences import steps_of, window
@@ -95,6 +96,11 @@ class Unroller:
             return batch
         return batch | {"keys": self.executor.noise_keys(model, sample_count(batch), step)}
 
+    def _for_training(self, model: FeedbackModel, batch: Batch, step: TrainingStep | None) -> Batch:
+        if model.needs_two_samples and (step.share.whole if step else sample_count(batch)) == 1:
+            model.require_variance()
+        return self.with_noise(model, batch, step) if model.is_noisy else batch
+
     def attempt(
         self,
         model: FeedbackModel,
@@ -112,7 +118,7 @@ class Unroller:
             if not math.isnan(results["energy"]):
                 self.executor.apply(model, gradients, step)
         else:
-            batch = self.with_noise(model, batch, step)
+            batch = self._for_training(model, batch, step)
             stride = model.stride(batch, steps) if loss_at == "last" else EVERY_STEP
             turns = steps // stride.length
             scoring = _scoring(model, batch, turns, loss_at, step)
@@ -142,10 +148,10 @@ class Unroller:
         loss_at: str,
         truncate: int | None,
         step: TrainingStep | None = None,
-    ) -> tuple[dict[str, Array], Variables]:
+    ) -> tuple[dict[str, Array], Gradients]:
         """The last slots with the whole "energy", and its gradients. Only one window's states are
         stored at a time."""
-        batch = self.with_noise(model, batch, step)
+        batch = self._for_training(model, batch, step)
         scoring = _scoring(model, batch, steps, loss_at, step)
         firsts = {key: int(x) for key, x in scoring.items() if key.startswith("first/")}
         length = steps if truncate is None else whole_number("truncate", truncate)
@@ -155,7 +161,7 @@ class Unroller:
         unscored = programs.records, (*part, TRAINING), (), True
         results = self.query(model, unscored, part, begin) if begin else {}
         loss = 0.0
-        gradients: Variables = {}
+        gradients = Gradients()
         for start, stop in pairwise([begin, *stops]):
             part = window(batch, start, stop)
             part |= {x.argument: results[x.argument] for x in model.slots if results}

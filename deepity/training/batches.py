@@ -31,6 +31,11 @@ def is_streamed(X: Any) -> bool:
     return isinstance(X, Iterable) and not is_array
 
 
+def gives_batches(read: Read, X: Any) -> bool:
+    """Whether an X that has no Y beside it is anything but arrays."""
+    return is_streamed(X) or lists_batches(read, X)
+
+
 def lists_batches(read: Read, X: Any) -> bool:
     """Whether X is a list of batches, as opposed to a list of samples."""
     if not isinstance(X, list | tuple) or not X:
@@ -78,7 +83,8 @@ def adapted(read: Read, net: Trainee, data: Any, classes: Names, what: str) -> R
         if turn and net.sequences:
             inputs = by_node("X", X, wiring.inputs).items()
             X = {name: turn(x) if name in net.sequences else x for name, x in inputs}
-        if turn and Y is not None and (loss_at := net.settings.get("loss_at")):
+        loss_at = net.settings.get("loss_at", net.sequences and "all")
+        if turn and Y is not None and loss_at:
             targets = by_node("Y", Y, wiring.outputs).items()
             Y = {x: _target_time_first(y, wiring.nodes[x].shape, loss_at) for x, y in targets}
         return _scorable(net, read(X, Y))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing, nullcontext, suppress
@@ -15,13 +16,17 @@ from deepity.graphs.interventions import intervention_arguments
 from deepity.runtime.inputs import Batch, Data, samples_in
 from deepity.runtime.ranks import Ranks, Share
 from deepity.runtime.sample_weights import add_weights, checked_weights
-from deepity.training.batches import Read, checked, is_streamed, lists_batches
+from deepity.training.batches import Read, checked, gives_batches, is_streamed
 from deepity.training.pytorch import in_batches, is_indexed, is_torch, samples_of, shuffles
 from deepity.training.sources import Rows, Source, checksum_of, in_parts, spread
 from deepity.training.streams import Stream
 
 GATHERED_AT_ONCE = 2**17  # elements: enough to repay the call, and few enough to stay in cache
 FINGERPRINTED_ROWS = 16
+LONE_ROW = (
+    "The last batch has one row, from which BatchNorm cannot learn, so it is left out. Choose "
+    "another batch size, or give fit the arrays or the Dataset."
+)
 
 Shares = Generator[tuple[Batch, Share], None, None]
 
@@ -30,7 +35,12 @@ class Feed(ABC):
     batches: int | None  # in an epoch, where that is known
     identity: dict[str, Any]  # what every rank, and a resumed run, must agree on
     is_random = False  # whether an epoch depends on its seed
+    needs_two_rows = False  # in every batch
     stream: Stream | None = None  # where the batches may not be the same if they are read again
+
+    def avoid_lone_row(self) -> None:
+        """For a network that cannot learn from a last batch of one row."""
+        self.needs_two_rows = True
 
     @abstractmethod
     def epoch(self, number: int = 0, seed: int = 0, start: int = 0) -> Shares:
@@ -50,7 +60,7 @@ def feed_of(
     X = in_batches(X, size) if is_torch(X, "Dataset") else X
     if isinstance(X, Source):
         return SourceFeed(read, X, size, shuffle, ranks, weights)
-    if Y is not None or not (is_streamed(X) or lists_batches(read, X)):
+    if Y is not None or not gives_batches(read, X):
         return ArrayFeed(read(X, Y), size, shuffle, ranks, weights)
     if weights is not None:
         raise ValueError("sample_weight needs samples with numbers: arrays, a source or a Dataset.")
@@ -59,6 +69,8 @@ def feed_of(
 
 class _NumberedFeed(Feed):
     """Samples that can be asked for by number."""
+
+    batches: int
 
     def __init__(self, rows: int, size: int, shuffle: bool, ranks: Ranks, weights: Any) -> None:
         self.rows, self.size, self.shuffle, self.ranks = rows, size, shuffle, ranks
@@ -74,12 +86,18 @@ class _NumberedFeed(Feed):
             None if self.weights is None else checksum_of([self.weights.astype(np.float32)])
         )
 
+    def avoid_lone_row(self) -> None:
+        """It joins the batch before."""
+        if self.rows > self.size and self.rows % self.size == 1:
+            self.batches = self.rows // self.size
+
     def _plan(self, seed: int, start: int) -> Iterator[tuple[Rows, Share]]:
         order = np.arange(self.rows)
         if self.shuffle:
             np.random.default_rng(seed).shuffle(order)
-        for first in range(start * self.size, self.rows, self.size):
-            batch = order[first : first + self.size]
+        for index in range(start, self.batches):
+            is_last = index == self.batches - 1
+            batch = order[index * self.size : None if is_last else (index + 1) * self.size]
             share = self.ranks.share_of(len(batch))
             yield batch[share.samples], share
 
@@ -150,9 +168,14 @@ class IterableFeed(Feed):
             self.identity["batch_size"] = getattr(pairs, "batch_size", None)
 
     def epoch(self, number: int = 0, seed: int = 0, start: int = 0) -> Shares:
-        index = start
-        for data in self._stream.epoch(number, start):
-            yield self._share(data, index)
+        index, stream = start, self._stream.epoch(number, start)
+        for data in stream:
+            batch, share = self._share(data, index)
+            # Any other batch of one row is refused, so nothing is lost by looking ahead.
+            if self.needs_two_rows and share.whole == 1 and index and next(stream, None) is None:
+                warnings.warn(LONE_ROW, stacklevel=1)
+                break
+            yield batch, share
             index += 1
         self._agree(None, index)
 

@@ -89,6 +89,8 @@ def fit(
         Renumbering(X, classes, "X").require_known()
         read = adapted(partial(net.read, to_learn=True), net, X, classes, "X")
         feed = feed_of(read, X, Y, size, bool(shuffle), ranks, sample_weight)
+        if net.model().needs_two_samples:
+            feed.avoid_lone_row()
         scored = (
             None if validation is None else Validation(net, validation, metrics, classes, ranks)
         )

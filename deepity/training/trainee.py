@@ -28,5 +28,5 @@ class Trainee(NamedTuple):
     snapshot: Callable[[], Snapshot]
     restore: Callable[[Progress], None]
     settings: Mapping[str, Any]  # what else an update depends on, which a resumed run must keep
+    energy: Callable[[Batch, int | None], float]  # the mean, of inputs with no targets
     sequences: tuple[str, ...] = ()  # the inputs that are fed a frame a step
-    energy: Callable[[Batch, int | None], float] | None = None  # the mean, where it does not settle

@@ -125,17 +125,8 @@ class Validation:
 
     def _energy(self, batch: Batch, steps: int | None) -> dict[str, float]:
         """That of the inputs alone, settled as training settles them."""
-        network = self.net.network
-        if self.net.energy:
-            rows = sample_count(batch)
-            return {"rows": rows, "energy": rows * self.net.energy(batch, steps)}
-        clamp = {
-            name: batch[f"clamp/{name}"].reshape(-1, *network.wiring.nodes[name].shape)
-            for name in network.wiring.inputs
-        }
-        model: Any = self.net.model()
-        energies = network.settle(clamp, model.training_steps(steps), seed=0).energy
-        return {"rows": len(energies), "energy": float(energies.sum(dtype=np.float64))}
+        rows = sample_count(batch)
+        return {"rows": rows, "energy": rows * self.net.energy(batch, steps)}
 
     def _own_scores(self, kept: list[Pairs]) -> dict[str, float]:
         """Each of the user's metrics sees the whole set, since many are not means of batches."""

@@ -195,3 +195,34 @@ def test_the_gpu_takes_statistics_and_draws_masks_as_the_interpreter_does(gpu):
         return net.state_dict()
 
     assert_close(trained(device=gpu), trained(fuse=False), 1e-9)
+
+
+ROWS = np.random.default_rng(0).normal(size=(9, 3))
+
+
+def normalised(kind):
+    net = kind(dp.Linear(3, 4), dp.BatchNorm(), dp.Linear(4, 3), batch_size=4, fuse=False)
+    return net.configure(seed=0)
+
+
+@pytest.mark.parametrize("kind", [dp.PCN, dp.FeedbackChain])
+def test_one_value_for_each_channel_is_refused_in_training_only(kind):
+    net = normalised(kind)
+    for call in (net.train_step, net.gradients, lambda *x: net.fit(*x, progress=False)):
+        with pytest.raises(ValueError, match="BatchNorm needs more than one value"):
+            call(ROWS[:1], ROWS[:1])
+    assert net.predict(ROWS[0]).shape == (3,)
+    pixels = kind(dp.BatchNorm(), input_shape=(3, 3), fuse=False)
+    assert np.isfinite(pixels.train_step(ROWS[None, :3], ROWS[None, 3:6]))
+
+
+def test_fit_adds_a_last_lone_row_to_the_batch_before_or_says_that_it_cannot():
+    net, twin, streamed = (normalised(dp.PCN) for _ in range(3))
+    net.fit(ROWS, ROWS, shuffle=False, progress=False)
+    for part in (ROWS[:4], ROWS[4:]):
+        twin.train_step(part, part)
+    assert_close(net.state_dict(), twin.state_dict(), 0)
+    batches = [(x, x) for x in (ROWS[:4], ROWS[4:8], ROWS[8:])]
+    with pytest.warns(UserWarning, match="last batch has one row"):
+        streamed.fit(batches, epochs=2, progress=False)
+    assert streamed.state_dict()["1.num_batches_tracked"] == 4

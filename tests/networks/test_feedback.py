@@ -245,7 +245,7 @@ def test_targets_with_two_readings_are_refused():
 
 
 def test_a_state_must_be_whole(net):
-    with pytest.raises(ValueError, match=r"keys \['s1', 's2'\], as initial_state gives"):
+    with pytest.raises(ValueError, match=r"keys \['s1', 's2'\], as the network gives it"):
         net.step({"s1": np.zeros((8, 5))}, X)
     with pytest.raises(ValueError, match=r"X has 8, state\['s1'\] has 3"):
         net.step(net.initial_state(3), X)

@@ -144,3 +144,12 @@ def test_a_tree_skips_the_values_that_cannot_reach_its_last_output(delay, period
     assert stride.length == period
     plan = plan_of(net, ["clamp/x", "clamp/y"], stride)
     assert products_in_loops(plan) == [5, 5]
+
+
+def test_the_two_halves_of_a_step_set_the_default_steps_too():
+    layers = dp.Merger("h"), dp.Linear(3, 3), dp.TanH(), dp.Splitter("h")
+    whole, halves = (dp.FeedbackChain(layers, fuse=False).configure(seed=0) for _ in range(2))
+    whole.train_step(np.eye(3), np.eye(3), 7)
+    halves.apply_gradients(halves.gradients(np.eye(3), np.eye(3), 7))
+    assert len(halves.run(np.eye(3))) == 7
+    np.testing.assert_allclose(halves.predict(np.eye(3)), whole.predict(np.eye(3)), 1e-5)

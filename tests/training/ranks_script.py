@@ -1,6 +1,7 @@
 """What test_mpi runs under mpiexec. Each rank checks the shared run against its own lone one."""
 
 import sys
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,17 @@ import deepity as dp
 from deepity.runtime.ranks import launched_ranks
 from tests.support.compare import assert_close, assert_identical
 from tests.support.sources import Numbered
-from tests.support.variants import CLASSES, VARIANTS, X, everything, untimed
+from tests.support.variants import (
+    CLASSES,
+    DENSE,
+    FRAMES,
+    RECURRENT,
+    VARIANTS,
+    X,
+    everything,
+    untimed,
+    variant,
+)
 
 QUIET = {"epochs": 2, "progress": False}
 RANK, plain = dp.mpi_rank(), VARIANTS["noisy"][0]
@@ -28,7 +39,47 @@ def check(network, shared, alone=None):
     assert_identical(*launched_ranks().gather(everything(together))[:2])
 
 
+@dataclass(frozen=True)
+class Momentum(dp.Rule):
+    def variables(self, graph):
+        return {"velocity": (5, 4)}
+
+    def learn(self, net):
+        gradients = net.settle().gradients()
+        net.kept["velocity"] = net.kept["velocity"] / 2 + gradients["0.weight"]
+        return gradients | {"0.weight": net.kept["velocity"]}
+
+
+HELD = np.random.default_rng(0).random(FRAMES.shape[:2]) < 0.7
+TEMPORAL = {"sequence": FRAMES[:2], "Y": CLASSES, "mask": HELD[:2], "tol": 0.1}
+RULES = [
+    variant(dp.PCN, rule="alm"),
+    variant(dp.PCN, rule="ep", solver="nesterov"),
+    variant(dp.PCN, rule=dp.EquilibriumPropagation(phases="random_sign")),
+    variant(dp.PCN, rule="z_il"),
+    variant(dp.PCN, rule=Momentum(), solver="adam"),
+    variant(dp.PCN, RECURRENT, TEMPORAL | {"validation": (FRAMES[:2], CLASSES)}),
+    variant(dp.PCN, (*DENSE[:2], dp.BatchNorm(), DENSE[-1]), optimizer="SGD"),
+]
+
+
+def check_resuming(network, data, path):
+    """From the middle of an epoch."""
+    resumed, unbroken, data = network(), network(), data | QUIET
+    network().fit(**data, checkpoint=path, batch_callbacks=[lambda _, news: news["step"] == 5])
+    resumed.fit(**data, checkpoint=path)
+    unbroken.fit(**data)
+    assert_identical(everything(resumed), everything(unbroken))
+
+
 def rules(folder):
+    for number, (network, data) in enumerate(RULES):
+        check(partial(network, fuse=False), data)
+        check_resuming(partial(network, fuse=False), data, folder / str(number))
+    network, data = variant(dp.PCN, rule="monte_carlo", noise=0.1)
+    with pytest.raises(ValueError, match="monte_carlo"):
+        network(fuse=False).fit(**data, **QUIET)
+    check_resuming(partial(network, fuse=False), data | {"parallel": False}, folder / f"of {RANK}")
     for name, (network, data) in VARIANTS.items():
         if name == "incremental":
             with pytest.raises(ValueError, match="use_ipc"):

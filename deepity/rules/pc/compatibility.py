@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from deepity.compiler.autodiff.gradients import placeholder
 from deepity.compiler.ir.node import walk
@@ -14,6 +15,9 @@ from deepity.rules.energies import Gaussian
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.options import PCOptions
 from deepity.rules.pc.published import as_rule
+
+if TYPE_CHECKING:
+    from deepity.rules.pc.model import Query
 
 
 def check_options(wiring: Wiring, options: PCOptions) -> None:
@@ -55,6 +59,30 @@ def check_clamps(wiring: Wiring, options: PCOptions, clamped: Collection[str]) -
             and as_rule(options.rule).needs_forward_graph
         ):
             refuse(options.chosen("rule"), f"cannot infer {name!r}, so needs it to be given.")
+
+
+def check_training(wiring: Wiring, options: PCOptions, query: Query) -> None:
+    """Refuse a `tol`, a `start` or a `mask` that the rule would ignore, or could not follow."""
+    check_clamps(wiring, options, query.clamped)
+    rule, named = as_rule(options.rule), f"rule={options.rule!r}"
+    if query.stop_early:
+        refuse(
+            ["tol"] * (not rule.converges), f"cannot be used with {named}, which may not meet it."
+        )
+        refuse(
+            options.chosen("use_ipc"),
+            "cannot be used with tol, since the weights would go on moving under settled samples.",
+        )
+    if query.started and "init" not in rule.takes:
+        raise ValueError(f"start= cannot be used with {named}, which starts from the forward pass.")
+    if query.started and options.nudge < 0:
+        raise ValueError(
+            "start= cannot be used with a negative nudge, which would climb its errors."
+        )
+    refuse(
+        [f"mask[{x!r}]" for x in query.masked if rule.needs_forward_graph and x in wiring.inputs],
+        f"leaves part of an input to be inferred, which {named} cannot do.",
+    )
 
 
 def refuse_unbounded(energy: NetworkEnergy) -> None:

@@ -15,11 +15,11 @@ from deepity.compiler.trace.batch import (
     total,
 )
 from deepity.compiler.trace.tensor import Tensor, Tensors
-from deepity.errors import one_of
+from deepity.errors import one_of, refuse
 from deepity.optimizers.methods import Adam, as_optimizer
 from deepity.optimizers.step import Scales, optimizer_step
 from deepity.rules.model import buffer_statistics
-from deepity.rules.pc.compatibility import check_clamps
+from deepity.rules.pc.compatibility import check_training
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.model import Outcome, PCModel, Query
 from deepity.rules.pc.modifiers import Incremental
@@ -36,7 +36,7 @@ LARGEST_SCALE = 1e4  # of an error, where the data has none
 
 def training_update(model: PCModel, query: Query) -> Update[Outcome | None]:
     options = model.options
-    check_clamps(model.wiring, options, query.clamped)
+    check_training(model.wiring, options, query)
     energy, guessed = _without_label_leaks(model, query)
     clamp = model.given("clamp", query.clamped)
     if options.nudge != 1:
@@ -48,6 +48,11 @@ def training_update(model: PCModel, query: Query) -> Update[Outcome | None]:
         gradients, changed = _in_mid_batch(trial, start)
     else:
         gradients = _unnudged(model, _checked(model, model.rule.learn(View(trial, energy, start))))
+    if not trial.outcomes:
+        refuse(
+            ["tol"] * query.stop_early + ["sequence="] * bool(query.carried),
+            f"cannot be used with rule={options.rule!r}, which does not settle.",
+        )
     # A rule that frees the targets has no use for the guess.
     is_guessed = any(x.settling.energy.fixed_reads for x in trial.outcomes)
     return _concluded(trial, gradients, guessed if is_guessed else 1.0, changed)
@@ -194,8 +199,11 @@ def _without_label_leaks(model: PCModel, query: Query) -> tuple[NetworkEnergy, T
         if edge.feedback and edge.source in targets and term.error is None
         if term.node in targets or not targets.issuperset(term.sources)
     ]
-    if not leaks:
+    if not leaks or query.carried:  # in a sequence they read the label of the frame before
         return energy, 1.0
-    guess = model.outcome(query._replace(clamped=wiring.inputs, noisy=False, keeps_changes=False))
+    masked = tuple(name for name in query.masked if name in wiring.inputs)
+    guess = model.outcome(
+        query._replace(clamped=wiring.inputs, masked=masked, noisy=False, keeps_changes=False)
+    )
     reads = {edge.name: guess.settling.states[edge.source] for edge in leaks}
     return replace(energy, fixed_reads=reads), guess.is_valid

@@ -21,6 +21,8 @@ from deepity.errors import refuse, whole_number
 from deepity.graphs.graph import Edge
 from deepity.graphs.interventions import intervention_arguments
 from deepity.layers.base import Parameter
+from deepity.rules.arguments import within_frame
+from deepity.rules.delays import Slot
 from deepity.rules.model import Model
 from deepity.rules.options import distribution
 from deepity.rules.pc.compatibility import check_options, refuse_unbounded
@@ -66,6 +68,7 @@ class Query(NamedTuple):
     noisy: bool = True
     stop_early: bool = False
     record: bool = False
+    carried: tuple[str, ...] = ()  # the states that feedback edges read from the frame before
     weighted: bool = False  # each sample counts by its "weight"
     is_training: bool = False  # as layers see it
     keeps_changes: bool = False  # to full precision, and Adam is told each error's scale
@@ -90,10 +93,28 @@ class Query(NamedTuple):
 
     @staticmethod
     @lru_cache
-    def for_training(arguments: tuple[str, ...]) -> Query:
-        clamped = tuple(x.removeprefix("clamp/") for x in arguments if x.startswith("clamp/"))
-        query = Query(clamped, weighted="weight" in arguments, is_training=True)
-        return query.with_interventions(arguments)
+    def of(arguments: tuple[str, ...], stop_early: bool, is_training: bool = True) -> Query:
+        """For a batch with these arrays, or for each of its frames."""
+        intervened = intervention_arguments(arguments)
+        keys = [within_frame(x) for x in arguments if x not in intervened]
+        clamped, masked, started, carried = (
+            tuple(x.removeprefix(role) for x in keys if x.startswith(role))
+            for role in ("clamp/", "mask/", "start/", "state/0/")
+        )
+        return Query.for_settling(clamped, masked, started, stop_early, False)._replace(
+            clamped=clamped,
+            carried=carried,
+            weighted="weight" in arguments,
+            is_training=is_training,
+            intervened=intervened,
+        )
+
+    @property
+    def beginning(self) -> Query:
+        """All that decides where its states start, and what energy they meet."""
+        return self._replace(
+            disturbed=(), noisy=True, stop_early=False, record=False, weighted=False, watched=()
+        )
 
     def with_interventions(self, arguments: Iterable[str]) -> Query:
         return self._replace(intervened=intervention_arguments(arguments))
@@ -193,6 +214,11 @@ class PCModel(Model[PCOptions]):
         return self.under("pc") if type(self.rule) is Backprop else self
 
     @cached_property
+    def mid_batch_options(self) -> list[str]:
+        """Those under which the weights move before settling has ended."""
+        return self.options.chosen("use_ipc") + self.options.chosen_direct
+
+    @cached_property
     def draws_noise(self) -> bool:
         is_random = self.options.init == "random" or self.rule.is_random
         return is_random or self.options.noise > 0 or self.wiring.draws_noise
@@ -256,6 +282,21 @@ class PCModel(Model[PCOptions]):
                 if name in statistics
             }
         )
+
+    @cached_property
+    def carried(self) -> tuple[str, ...]:
+        """The states that pass from each frame of a sequence to the next."""
+        edges = self.wiring.edges.values()
+        refuse(
+            [f"Edge {edge.name!r}" for edge in edges if edge.delay is not None],
+            "has a delay=, which a PCN counts in steps of settling, so cannot go with sequence=.",
+        )
+        if not (sources := [edge.source for edge in edges if edge.feedback]):
+            raise ValueError(
+                "sequence= needs an edge with feedback=True, or a Merger, to carry a state from "
+                "each frame to the next. Without one, give the frames as rows."
+            )
+        return tuple(dict.fromkeys(sources))
 
     # Steps
 
@@ -330,7 +371,8 @@ class PCModel(Model[PCOptions]):
         clamp, masks = self.given("clamp", query.clamped), self.given("mask", query.masked)
         terms = (term for term in self.terms if term.node in clamp)
         bad = total(misfits([x], clamp[x.node], masks.get(x.node, 1.0)) for x in terms)
-        finite = are_finite([*clamp.values(), *self.given("start", query.started).values()])
+        starts = self.given("start", query.started), self.given("state/0", query.carried)
+        finite = are_finite(x for each in (clamp, *starts) for x in each.values())
         return ops.where(batch_sum(bad), 0, finite)
 
     def energy(self, query: Query) -> NetworkEnergy:
@@ -345,6 +387,11 @@ class PCModel(Model[PCOptions]):
             multipliers=self.multipliers,
             precision=self.options.precision,
             rates=self.options.inference_rate if self.rates_vary else 1.0,
+            fixed_reads={
+                edge.name: samples(Slot(edge.source).argument, wiring.nodes[edge.source].shape)
+                for edge in wiring.edges.values()
+                if edge.feedback and query.carried
+            },
             context=Context(query.is_training),
             changed=checked_changes(self, query),
             watched=query.watched,
@@ -376,10 +423,6 @@ class PCModel(Model[PCOptions]):
         if isinstance(energy.rates, Mapping):
             unnamed = [repr(name) for name in energy.settling if name not in energy.rates]
             refuse(unnamed, "settles in this call, so needs a rate in the dict inference_rate.")
-        if query.stop_early and query.is_training and not self.rule.converges:
-            raise ValueError(
-                f"tol cannot be used with rule={options.rule!r}, which may not meet it."
-            )
         modifiers: list[Modifier] = [Solving(self.solver), *([Delays(lags)] if lags else [])]
         if options.noise and query.noisy:
             modifiers.append(Langevin(float(options.noise)))

@@ -19,11 +19,17 @@ from deepity.rules.pc.start import with_held_statistics
 
 
 def training_step(model: PCModel, query: Query) -> Program:
-    return training_update(model, query).applied()
+    update = training_update(model, query)
+    return update.applied(_carried(query, update.ended))
 
 
 def gradients(model: PCModel, query: Query, rule: Any) -> Program:
-    return training_update(model.under(rule), query).reported()
+    update = training_update(model.under(rule), query)
+    return update.reported(_carried(query, update.ended))
+
+
+def _carried(query: Query, last: Outcome | None) -> Tensors:
+    return {f"state/{x}": last.settling.states[x] for x in query.carried} if last else {}
 
 
 def sharpest_curvature(model: PCModel, query: Query, located: bool) -> Program:
@@ -35,20 +41,20 @@ def sharpest_curvature(model: PCModel, query: Query, located: bool) -> Program:
 def starting_states(model: PCModel, query: Query, names: tuple[str, ...]) -> Program:
     states = model.start(model.energy(query), query)
     invalid = 1 - are_finite(states[name] for name in (*query.clamped, *names))
-    return program_of({f"state/{name}": states[name] for name in names} | {"invalid": invalid})
+    reported = {f"state/{name}": states[name] for name in (*names, *query.carried)}
+    return program_of(reported | {"invalid": invalid})
 
 
 def settled_states(model: PCModel, query: Query, names: tuple[str, ...]) -> Program:
     outcome = model.outcome(query)
-    return _checked(
-        model, query, outcome, {f"state/{x}": outcome.settling.states[x] for x in names}
-    )
+    states = {f"state/{x}": outcome.settling.states[x] for x in (*names, *query.carried)}
+    return _checked(model, query, outcome, states)
 
 
 def settled_energy(model: PCModel, query: Query) -> Program:
     outcome = model.outcome(query)
     energy = outcome.settling.energy.total(outcome.settling.states)
-    return _checked(model, query, outcome, {"total": energy})
+    return _checked(model, query, outcome, {"total": energy} | _carried(query, outcome))
 
 
 def everything_settled(

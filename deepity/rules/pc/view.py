@@ -89,9 +89,10 @@ class View:
 
     @cached_property
     def hidden(self) -> list[str]:
-        """The states that settle, and have a main prediction."""
-        predicted = {term.key for term in self._energy.terms if term.reads}
-        return [x for x in self._energy.free if x in predicted and x not in self._energy.followers]
+        """The states that settle, have a main prediction, and hold no data."""
+        energy = self._energy
+        predicted = {term.key for term in energy.terms if term.reads}
+        return [x for x in energy.settling if x in predicted and x not in energy.clamped]
 
     @property
     def sources(self) -> dict[TermKey, tuple[str, ...]]:
@@ -130,6 +131,10 @@ class View:
         clamp, outputs = self._trial.clamp, self._energy.wiring.outputs
         refuse(
             [repr(self._trial.model.rule)] * (not clamp.keys() >= set(outputs) > set()), "needs Y."
+        )
+        refuse(
+            [f"mask[{x!r}]" for x in outputs if x in self._trial.query.masked],
+            f"cannot be used with {self._trial.model.rule!r}, which reads all of each target.",
         )
         return {name: clamp[name] for name in outputs}
 
@@ -233,9 +238,13 @@ class View:
             for x in trial.energy.terms
         ]
         clamp = {name: x for name, x in trial.clamp.items() if name not in outputs}
-        energy = replace(trial.energy, terms=terms, clamped=tuple(clamp), fixed_reads={})
-        start = View(trial, energy, starting_states(energy, trial.model.options.init, clamp, {}))
-        return start if trial.model.forward_pass_is_settled else start.settle()
+        model, query = trial.model, trial.query
+        reads = trial.energy.fixed_reads if query.carried else {}
+        energy = replace(trial.energy, terms=terms, clamped=tuple(clamp), fixed_reads=reads)
+        given = model.given("start", query.started)
+        start = View(trial, energy, starting_states(energy, model.options.init, clamp, given))
+        is_settled = model.forward_pass_is_settled and not (query.started or query.masked)
+        return start if is_settled else start.settle()
 
     def loss(self) -> Tensor:
         """Each sample's, on released outputs: their own energy, such as cross-entropy."""

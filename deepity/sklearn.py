@@ -5,7 +5,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -77,49 +77,27 @@ class _Rows(Source):
             yield X.toarray() if issparse(X) else X, None if self.Y is None else self.Y[chosen]
 
 
+@dataclass(eq=False, repr=False)
 class _PCNEstimator(BaseEstimator):
-    energy_curve_: list[float]
-
-    def __init__(
-        self,
-        hidden_layer_sizes: int | Sequence[int] = (100,),
-        activation: str | Layer = "relu",
-        *,
-        epochs: int = 200,
-        tol: float = 1e-4,
-        patience: int | None = 10,
-        batch_size: int = 32,
-        steps: int | None = None,
-        learning_rate: float = 1e-3,
-        lr_schedule: str | LRSchedule | None = None,
-        inference_rate: float | None = None,
-        optimizer: Any = "ADAMW",
-        lmbda: float = 0.0,
-        options: Mapping[str, Any] | None = None,
-        schedule: str = "tree",
-        device: Any = "cpu",
-        dtype: str = "float32",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.activation = activation
-        self.epochs = epochs
-        self.tol = tol
-        self.patience = patience
-        self.batch_size = batch_size
-        self.steps = steps
-        self.learning_rate = learning_rate
-        self.lr_schedule = lr_schedule
-        self.inference_rate = inference_rate
-        self.optimizer = optimizer
-        self.lmbda = lmbda
-        self.options = options
-        self.schedule = schedule
-        self.device = device
-        self.dtype = dtype
-        self.random_state = random_state
-        self.verbose = verbose
+    hidden_layer_sizes: int | Sequence[int] = (100,)
+    activation: str | Layer = "relu"
+    _: KW_ONLY
+    epochs: int = 200
+    tol: float = 1e-4
+    patience: int | None = 10
+    batch_size: int = 32
+    steps: int | None = None
+    learning_rate: float = 1e-3
+    lr_schedule: str | LRSchedule | None = None
+    inference_rate: float | None = None
+    optimizer: Any = "ADAMW"
+    lmbda: float = 0.0
+    options: Mapping[str, Any] | None = None
+    schedule: str = "tree"
+    device: Any = "cpu"
+    dtype: str = "float32"
+    random_state: Any = None
+    verbose: bool = False
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -148,7 +126,8 @@ class _PCNEstimator(BaseEstimator):
             parallel=False,
         )
         before = self.energy_curve_ if network is getattr(self, "network_", None) else []
-        self.network_, self.energy_curve_ = network, [*before, *history["energy"]]
+        self.energy_curve_: list[float] = [*before, *history["energy"]]
+        self.network_ = network
         self.n_iter_ = len(self.energy_curve_)
         return self
 
@@ -225,11 +204,9 @@ class PCNClassifier(ClassifierMixin, _PCNEstimator):
         X, y = self._labelled(X, y, reset=is_first)
         if classes is None and is_first and y.ndim == 1:
             raise ValueError("classes must be passed on the first call to partial_fit.")
-        if classes is not None:
-            classes = unique_labels(classes)
         if is_first:
-            classes = unique_labels(y) if classes is None else classes
-        elif classes is None or np.array_equal(classes, self.classes_):
+            classes = unique_labels(y if classes is None else classes)
+        elif classes is None or np.array_equal(unique_labels(classes), self.classes_):
             classes = self.classes_
         else:
             raise ValueError(f"classes must be the first call's: {listed(self.classes_.tolist())}.")

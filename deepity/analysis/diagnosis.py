@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.analysis.summary import table
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import batch_mean, per_sample, spread
@@ -21,6 +22,14 @@ from deepity.rules.terms import TermKey, edges_of
 Arrays = Mapping[str, NDArray[Any]]
 
 STILL = 1e-6  # a unit whose activity varies by less than this over the batch is dead
+COLUMNS = {  # the heading and the format of each field of a report
+    "energy": ".3g",
+    "gradient": ".3g",
+    "dead units": ".0%",
+    "unsettled": ".3g",
+    "degrees to backprop": ".1f",
+    "moved": ".2g",
+}
 
 
 @dataclass(frozen=True)
@@ -51,26 +60,12 @@ class Diagnosis(Mapping[TermKey, LayerReport]):
         return len(self.layers)
 
     def __repr__(self) -> str:
-        formats = "{:.3g}", "{:.3g}", "{:.0%}", "{:.3g}", "{:.1f}", "{:.2g}"
-        rows = [
-            [
-                "layer",
-                "energy",
-                "gradient",
-                "dead units",
-                "unsettled",
-                "degrees to backprop",
-                "moved",
-            ]
-        ]
+        rows = [["layer", *COLUMNS]]
         for key, report in self.items():
-            figures = zip(formats, astuple(report), strict=True)
+            figures = zip(COLUMNS.values(), astuple(report), strict=True)
             name = key if isinstance(key, str) else ": ".join(key)
-            rows.append([name, *("-" if math.isnan(x) else form.format(x) for form, x in figures)])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-        )
+            rows.append([name, *("-" if math.isnan(x) else format(x, form) for form, x in figures)])
+        return table(rows, str.rjust)
 
 
 def measurements(model: PCModel, query: Query) -> Program:

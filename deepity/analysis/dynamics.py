@@ -118,9 +118,8 @@ def fixed_points(timestep: Timestep, tol: float, iterations: int) -> FixedPoints
         normal = slope.mT @ slope + damping[active, None, None] * identity
         trial = z[active] - np.linalg.solve(normal, slope.mT @ change[active, :, None])[..., 0]
         left = timestep.following(active, trial) - trial
-        is_better = np.hypot.reduce(left, 1, initial=0) < np.hypot.reduce(
-            change[active], 1, initial=0
-        )
+        after, before = np.hypot.reduce([left, change[active]], -1, initial=0)
+        is_better = after < before
         z[active[is_better]], change[active[is_better]] = trial[is_better], left[is_better]
         damping[active] = np.maximum(damping[active] * np.where(is_better, 0.2, 10), 1e-12)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from deepity.graphs.graph import Edge
@@ -27,24 +27,13 @@ def summary(kind: str, model: Model[Any], steps: int | None) -> str:
             return f"needs {steps_to_learn[name]} steps to learn"
         return "frozen" if name in model.frozen else ""
 
-    edges = [
-        [
-            name,
-            _kind(edge),
-            ", ".join(repr(x) for _, x in edge.layers),
-            f"{counts[name]:,}",
-            note(name),
-        ]
-        for name, edge in wiring.edges.items()
-    ]
+    edges = [["edge", "kind", "layers", "parameters", ""]]
+    for name, edge in wiring.edges.items():
+        layers = ", ".join(repr(x) for _, x in edge.layers)
+        edges.append([name, _kind(edge), layers, f"{counts[name]:,}", note(name)])
     count = sum(math.prod(p.shape) for p in wiring.parameters.values() if not p.is_buffer)
-    return "\n\n".join(
-        [
-            f"{kind}, {schedule.name} schedule, {count:,} parameters",
-            _states_table(schedule),
-            _table([["edge", "kind", "layers", "parameters", ""], *edges]),
-        ]
-    )
+    title = f"{kind}, {schedule.name} schedule, {count:,} parameters"
+    return "\n\n".join([title, _states_table(schedule), table(edges)])
 
 
 def _states_table(schedule: Schedule) -> str:
@@ -58,7 +47,7 @@ def _states_table(schedule: Schedule) -> str:
         found += [latencies[name].get(y) for y in wiring.outputs]
         shape = " x ".join(map(str, wiring.nodes[name].shape))
         rows.append([name, shape, *("never" if n is None else str(n) for n in found)])
-    return _table(rows)
+    return table(rows)
 
 
 def _parameter_count(wiring: Wiring, edge: Edge) -> int:
@@ -73,6 +62,8 @@ def _kind(edge: Edge) -> str:
     return ", ".join(parts)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def table(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust) -> str:
+    """`justify` pads every column but the first."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ([name.ljust(first), *map(justify, cells, widths)] for name, *cells in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from deepity.checkpoints.files import Arrays, CheckpointError, Description, FilePath, write
+from deepity.checkpoints.files import Arrays, Description, FilePath, write
 from deepity.checkpoints.snapshots import Design, Progress, Snapshot
-from deepity.checkpoints.values import NETWORKS, Decoder, Encoder
+from deepity.checkpoints.values import NETWORKS, Decoder, Encoder, known
 from deepity.graphs.graph import Graph
 from deepity.memory import require_memory
 
@@ -65,9 +65,7 @@ def progress_in(description: Description, arrays: Arrays, decoder: Decoder) -> P
 def _network_class(encoded: Any, decoder: Decoder) -> Any:
     if not isinstance(encoded, str):
         return decoder.supplied_class(encoded["custom"])
-    if encoded not in NETWORKS:
-        raise CheckpointError(f"it holds a {encoded!r}, which this release lacks. Upgrade Deepity.")
-    return NETWORKS[encoded]
+    return known(encoded, NETWORKS)
 
 
 def _design_in(description: Description, decoder: Decoder) -> Design:

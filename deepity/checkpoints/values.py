@@ -123,11 +123,7 @@ class Decoder:
                 instance: Any = object.__new__(self.supplied_class(content["of"]))
                 vars(instance).update(self.fields(content["attributes"]))
                 return instance
-        if kind not in PARTS:
-            raise CheckpointError(
-                f"it holds a {kind!r}, which this release lacks. Upgrade Deepity."
-            )
-        return PARTS[kind](**self.fields(content))
+        return known(kind, PARTS)(**self.fields(content))
 
     def require(self, names: Iterable[str]) -> None:
         if missing := [repr(name) for name in names if name not in self.custom]:
@@ -144,6 +140,12 @@ class Decoder:
     def supplied_class(self, name: str) -> type:
         supplied = self.supplied(name)
         return supplied if isinstance(supplied, type) else type(supplied)
+
+
+def known(name: str, classes: Mapping[str, Any]) -> Any:
+    if name not in classes:
+        raise CheckpointError(f"it holds a {name!r}, which this release lacks. Upgrade Deepity.")
+    return classes[name]
 
 
 def name_of(x: Any) -> str:

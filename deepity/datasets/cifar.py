@@ -27,18 +27,13 @@ def cifar10(root: Folder | None = None) -> tuple[Split, Split]:
     """
     files = _archive("cifar-10", root)
     train = b"".join(files.pop(f"data_batch_{number}.bin") for number in range(1, 6))
-    return _records(train, ["class"], "class"), _records(
-        files["test_batch.bin"], ["class"], "class"
-    )
+    return _records(train), _records(files["test_batch.bin"])
 
 
 def cifar100(root: Folder | None = None, coarse: bool = False) -> tuple[Split, Split]:
     """As `cifar10`, from cifar-100-binary.tar.gz. `coarse` labels by the 20 superclasses."""
-    files, wanted = _archive("cifar-100", root), "coarse" if coarse else "fine"
-    train, test = (
-        _records(files[name], ["coarse", "fine"], wanted) for name in ("train.bin", "test.bin")
-    )
-    return train, test
+    files, wanted = _archive("cifar-100", root), 0 if coarse else 1
+    return _records(files["train.bin"], 2, wanted), _records(files["test.bin"], 2, wanted)
 
 
 def _archive(dataset: str, root: Folder | None) -> dict[str, bytes]:
@@ -57,8 +52,7 @@ def _archive(dataset: str, root: Folder | None) -> dict[str, bytes]:
         }
 
 
-def _records(contents: bytes, labels: list[str], wanted: str) -> Split:
+def _records(contents: bytes, labels: int = 1, wanted: int = 0) -> Split:
     """Each record is a byte for each of its labels, and then the red, green and blue planes."""
-    layout = np.dtype([*((name, "u1") for name in labels), ("pixels", "u1", (3, 32, 32))])
-    records = np.frombuffer(contents, layout)
-    return as_split(records["pixels"], records[wanted])
+    records = np.frombuffer(contents, [("labels", "u1", (labels,)), ("pixels", "u1", (3, 32, 32))])
+    return as_split(records["pixels"], records["labels"][:, wanted])

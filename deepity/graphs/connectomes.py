@@ -31,6 +31,7 @@ def add_networkx(
     """See `Graph.from_networkx`."""
     import networkx as nx
 
+    layers = layers or _dense
     options = list(inspect.signature(graph.node).parameters)[1:]
     for option in defaults:
         one_of("option of a node", option, options)
@@ -50,16 +51,13 @@ def add_networkx(
     closing = _closing_cycles(directed, entries)
     for a, b, key, attributes in directed.edges(keys=True, data=True):
         source, target = graph.nodes[str(a)], graph.nodes[str(b)]
+        has_layers = "layers" in attributes
         # Elsewhere a "weight" is the strength of a connection, which is for `layers` to use.
-        own = ("name", "delay", *(("error", "weight") if "layers" in attributes else ()))
+        own = ("name", "delay", "error", "weight") if has_layers else ("name", "delay")
         chosen = {option: attributes[option] for option in own if option in attributes}
         chosen["feedback"] = attributes.get("feedback", (a, b) in closing)
         chosen.setdefault("name", f"{a}->{b}" + f" ({key})" * (len(directed[a][b]) > 1))
-        path = (
-            attributes["layers"]
-            if "layers" in attributes
-            else (layers or _dense)(source, target, attributes)
-        )
+        path = attributes["layers"] if has_layers else layers(source, target, attributes)
         path = [path] if isinstance(path, Layer) else path
         keyed = tuple(x for x in path if isinstance(x, tuple))  # as `to_networkx` gives them
         graph.connect(source.name, target.name, *([x for _, x in keyed] or path), **chosen)

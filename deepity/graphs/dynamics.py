@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from deepity.graphs.graph import LEARNED, Edge, Node
 from deepity.layers.base import Parameter
 from deepity.layers.cells import Cell
@@ -40,4 +38,4 @@ def own_parameters(node: Node, cell: Cell | None) -> dict[str, Parameter]:
     keys = [f"{node.name}.rate_logit"] if isinstance(node.tau, str) else []
     if node.initial == LEARNED:
         keys += [f"{name}.initial" for name in memories_of(node.name, cell)]
-    return {key: Parameter(node.shape, lambda rng, shape: np.zeros(shape), False) for key in keys}
+    return {key: Parameter.constant(node.shape, 0.0) for key in keys}

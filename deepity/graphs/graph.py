@@ -215,10 +215,8 @@ def _checked_tau(name: str, tau: Any, shape: Shape) -> Any:
     if isinstance(tau, str):
         return one_of("value for tau", tau, [LEARNED])
     array = np.array(tau, float)
-    aligned = (1,) * (len(shape) - array.ndim) + array.shape
-    fits = len(aligned) == len(shape) and all(
-        a in (1, n) for a, n in zip(aligned, shape, strict=True)
-    )
+    sides = zip(reversed(array.shape), reversed(shape), strict=False)
+    fits = array.ndim <= len(shape) and all(a in (1, n) for a, n in sides)
     if not fits or not np.all((array >= 1) & (array < np.inf)):
         raise ValueError(
             f"The tau of node {name!r} counts timesteps. It must be a finite number of at least "

@@ -12,7 +12,6 @@ from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.dynamics import memories_of
 from deepity.graphs.graph import Edge
 from deepity.graphs.shapes import merged
-from deepity.layers.base import Layer
 from deepity.layers.cells import Cell
 
 if TYPE_CHECKING:
@@ -82,25 +81,21 @@ class Signals:
                 self._nodes[source] = self.finished(source, self._merged(source))
             x = self._nodes[source]
         for key, layer in edge.layers:
-            is_cell = isinstance(layer, Cell)
+            weights = {name: self.weights[k] for name, k in self.wiring.layer_keys[key].items()}
             with self.context.at(key):
-                x = self._stepped(key, edge.target, x) if is_cell else self._through(key, layer, x)
+                if isinstance(layer, Cell):
+                    x = self._stepped(layer, edge.target, x, weights)
+                else:
+                    x = layer.forward(x, **weights)
         return self.finished(edge.name, x)
 
-    def _through(self, key: str, layer: Layer, x: Tensor) -> Tensor:
-        return layer.forward(x, **self._weights_of(key))
-
-    def _stepped(self, key: str, node: str, x: Tensor) -> Tensor:
-        cell = self.wiring.cells[node]
+    def _stepped(self, cell: Cell, node: str, x: Tensor, weights: Tensors) -> Tensor:
         names = memories_of(node, cell)
         before = [self.intact(name, self.before(name)) for name in names]
-        state, *memories = cell.step(x, before, **self._weights_of(key))
+        state, *memories = cell.step(x, before, **weights)
         for name, memory in zip(names[1:], memories, strict=True):
             self._nodes[name] = self.finished(name, memory)
         return state
-
-    def _weights_of(self, key: str) -> Tensors:
-        return {name: self.weights[x] for name, x in self.wiring.layer_keys[key].items()}
 
     def _merged(self, name: str, error: str | None = None) -> Tensor:
         wiring, node = self.wiring, self.wiring.nodes[name]

@@ -65,11 +65,8 @@ class Recording(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, owner = kwargs or {}, self._within[-1][1] if self._within else None
-        given = (
-            getattr(func, "__self__", func).__name__
-            if func.__name__ == "__get__"
-            else func.__name__
-        )
+        is_property = func.__name__ == "__get__"
+        given = (getattr(func, "__self__", func) if is_property else func).__name__
         function = SYNONYMS.get(given.strip("_"), given.strip("_"))
         if type(owner) is nn.MultiheadAttention or not self._is_read((*args, *kwargs.values())):
             return func(*args, **kwargs)
@@ -164,9 +161,8 @@ class Recording(TorchFunctionMode):
                 return "value", self._names[id(x)][0]
             case torch.Tensor():
                 x = x.detach().cpu()
-                array = (
-                    (x.double().clamp(min=HIDDEN) if x.is_floating_point() else x).numpy().copy()
-                )
+                x = x.double().clamp(min=HIDDEN) if x.is_floating_point() else x
+                array = x.numpy().copy()
                 array.flags.writeable = False
                 return array
             case tuple() | list():

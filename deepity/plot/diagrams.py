@@ -83,10 +83,8 @@ def matrix(net: Network[Any] | Graph, ax: Axes | None = None) -> Axes:
 
     wiring = _wiring(net)
     kinds, count = edge_kinds(wiring), len(wiring.order)
-    place, cells = (
-        {name: index for index, name in enumerate(wiring.order)},
-        np.ones((count, count, 4)),
-    )
+    place = {name: index for index, name in enumerate(wiring.order)}
+    cells = np.ones((count, count, 4))
     for name, edge in wiring.edges.items():
         color = to_rgba(COLORS[kinds[name]], 0.25 if name in wiring.cut else 1)
         cells[place[edge.target], place[edge.source]] = color

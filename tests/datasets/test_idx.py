@@ -10,9 +10,20 @@ import deepity as dp
 from deepity.datasets import idx
 
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 3, 28, 28), dtype=np.uint8)
+NAMES = [
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+]
 DATA = {
-    "mnist": (dp.datasets.mnist, "MNIST_FILES", IMAGES[0], np.uint8([7, 0, 9])),
-    "fashion-mnist": (dp.datasets.fashion_mnist, "FASHION_FILES", IMAGES[1], np.uint8([1, 2, 1])),
+    "mnist": (dp.datasets.mnist, "MNIST_CHECKSUMS", IMAGES[0], np.uint8([7, 0, 9])),
+    "fashion-mnist": (
+        dp.datasets.fashion_mnist,
+        "FASHION_CHECKSUMS",
+        IMAGES[1],
+        np.uint8([1, 2, 1]),
+    ),
 }
 
 
@@ -21,15 +32,14 @@ def published(site, monkeypatch):
     """Three-image data sets in the published format, with their checksums in force."""
     for name, (_, table, images, labels) in DATA.items():
         (site / name).mkdir()
-        files = []
-        for file, array in zip(getattr(idx, table), (images, labels) * 2, strict=True):
+        checksums = []
+        for file, array in zip(NAMES, (images, labels) * 2, strict=True):
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             contents = header + array.tobytes()
             packed = gzip.compress(contents)
-            (site / name / file.name).write_bytes(packed)
-            checksums = (hashlib.md5(x).hexdigest() for x in (packed, contents))
-            files.append(idx.IdxFile(file.name, *checksums))
-        monkeypatch.setattr(idx, table, files)
+            (site / name / file).write_bytes(packed)
+            checksums.append([hashlib.md5(x).hexdigest() for x in (packed, contents)])
+        monkeypatch.setattr(idx, table, checksums)
 
 
 def assert_loads(name):

@@ -33,6 +33,12 @@ class Stage:
     loop: Loop | None = None
     running: Node | None = None
 
+    @property
+    def inputs(self) -> list[Node]:
+        """All that it reads or assigns, some of which it computes itself."""
+        arguments = (arg for node in self.nodes for arg in node.args)
+        return [*self.assignments.values(), *filter(None, [self.running]), *arguments]
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -93,11 +99,9 @@ class Program:
                 {to: x for to, x in values.items() if to in self.nodes}
                 for values in (body.initial, body.next | body.records)
             )
-            live = Body(next=each_step, running=body.running)
-            nodes = live.nodes()
-            read = live.roots + [arg for node in nodes for arg in node.args]
-            stages.append(straight(initial, (x for x in read if not x.loop)))
-            stages.append(Stage(_ordered(nodes), each_step, loop, body.running))
+            nodes = Body(next=each_step, running=body.running).nodes()
+            looped = Stage(_ordered(nodes), each_step, loop, body.running)
+            stages += straight(initial, (x for x in looped.inputs if not x.loop)), looped
         return [*stages, straight(self.assignments)]
 
 

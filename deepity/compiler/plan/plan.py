@@ -43,7 +43,7 @@ class Plan:
         self.blocks: list[Block] = []
         self.temporaries: set[Node] = set()  # the buffers that may share memory
         self._homes: dict[Node, Node] = {}
-        inputs = [set(_inputs(stage)) for stage in program.stages[1:]]
+        inputs = [set(stage.inputs) for stage in program.stages[1:]]
         for index, stage in enumerate(program.stages):
             self._add(stage, set[Node]().union(*inputs[index:]), group)
 
@@ -127,15 +127,6 @@ class Plan:
                     into = f" in {printer.name(buffer)}" * (buffer is not x)
                     lines.append(f"    store {printer.name(x)}{into}")
         return "\n".join(lines)
-
-
-def _inputs(stage: Stage) -> list[Node]:
-    running = [stage.running] if stage.running else []
-    return [
-        *(arg for node in stage.nodes for arg in node.args),
-        *stage.assignments.values(),
-        *running,
-    ]
 
 
 def copying(value: Node, buffer: Node) -> Kernel:

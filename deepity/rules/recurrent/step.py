@@ -84,11 +84,8 @@ class Step:
         return argument("prior_scale") * per_sample(energy)
 
     def _error(self, name: str) -> Tensor:
-        arguments, node, terms = (
-            self.arguments,
-            self.wiring.nodes[name],
-            self.model.predictions[name],
-        )
+        arguments, node = self.arguments, self.wiring.nodes[name]
+        terms = self.model.predictions[name]
         target, masked = arguments.samples(f"clamp/{name}", node.shape), f"mask/{name}"
         mask = arguments.samples(masked, node.shape) if masked in arguments else 1.0
         is_altered = (

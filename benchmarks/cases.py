@@ -1,4 +1,5 @@
-"""The fixed cases: a training step in float32, with squared error, AdamW and the tree schedule."""
+"""Cases whose every link is one product. Unless it says otherwise, a case is a training step in
+float32, with squared error, AdamW and the tree schedule."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 INFERENCE_RATE, LEARNING_RATE, WEIGHT_DECAY = 0.05, 1e-4, 1e-2
 FEEDBACK_RATE, PRECISION_RATE, MOMENTUM, NUDGE, NOISE = 1e-3, 0.01, 0.9, 0.5, 0.01
+SOLVER_EPS = 1e-4  # of Adam on the states. A smaller one turns rounding errors into whole steps
 FIT_BATCHES = 8  # in the epoch that a case of `fit` times
 
 
@@ -54,6 +56,10 @@ class Case:
         return kind == ((), "tree", "pc", False, "train_step")
 
     @property
+    def has_images(self):
+        return bool(self.convs)
+
+    @property
     def shapes(self):
         shapes = [self.widths[0] if self.convs else (self.widths[0],)]
         for conv in self.convs:
@@ -95,6 +101,7 @@ class Case:
             shape = self.weight_shape(link)
             std = (2 / (shape[0] + shape[1]) / math.prod(shape[2:])) ** 0.5
             std *= 0.3 if link.source > link.target else 1
+            std = 1 if self.rule == "alm" else std  # which has muPC's multipliers
             weights.append(
                 (rng.normal(0, std, shape).astype(np.float32), np.zeros(shape[0], np.float32))
             )
@@ -115,26 +122,30 @@ class Case:
         )
 
 
+CONVS = Conv(32), Conv(64, 3, 2), Conv(128, 3, 2)
+FEEDBACK = {"rule": "through_time", "cyclic": True}  # with a loss at the last timestep
+
+# The geometric mean is over these.
+PLAIN_CASES = [
+    Case("headline", (784, 512, 512, 10), "sigmoid", 250, 20, 1.25),
+    Case("small", (784, 128, 10), "tanh", 64, 50, 2.5),
+    Case("sine", (1, 32, 32, 1), "tanh", 32, 20, 3),
+    Case("online", (784, 256, 256, 10), "tanh", 1, 20, 1.8),
+    Case("deep", (784, *[128] * 30, 10), "tanh", 64, 32, 2.5),
+    Case("funnel", (784, 512, 256, 64, 10), "tanh", 256, 20, 1.4),
+    Case("wide", (3072, 2048, 2048, 10), "tanh", 256, 8, 1.25),
+    Case("conv", ((3, 32, 32), 10), "relu", 64, 8, 2.5, CONVS),
+]
+MEAN_FLOORS = {"avx2": 2, "avx512": 2.6}
 CASES = {
     case.name: case
     for case in [
-        Case("headline", (784, 512, 512, 10), "sigmoid", 250, 20, 1.2),
-        Case("small", (784, 128, 10), "tanh", 64, 50, 2.3),
-        Case("sine", (1, 32, 32, 1), "tanh", 32, 20, 2.5),
-        Case("online", (784, 256, 256, 10), "tanh", 1, 20, 2.5),
-        Case("deep", (784, *[128] * 30, 10), "tanh", 64, 32, 3),
-        Case("funnel", (784, 512, 256, 64, 10), "tanh", 256, 20, 1.4),
-        Case("wide", (3072, 2048, 2048, 10), "tanh", 256, 8, 1.15),
-        Case("dkp", (784, 512, 10), "sigmoid", 1000, 2, rule="direct"),
+        *PLAIN_CASES,
+        Case("dkp", (784, 512, 10), "sigmoid", 1000, 2, 1.2, rule="direct"),
         Case(
-            "conv",
-            ((3, 32, 32), 10),
-            "relu",
-            64,
-            8,
-            1.6,
-            (Conv(32), Conv(64, 3, 2), Conv(128, 3, 2)),
+            "feedback-chain", (*[128] * 11, 10), "tanh", 64, 20, 1.7, schedule="chain", **FEEDBACK
         ),
+        Case("feedback-tree", (*[128] * 11, 10), "tanh", 64, 20, 1.5, **FEEDBACK),
+        Case("alm", (784, *[32] * 127, 10), "relu", 64, 256, 3, rule="alm", inference_rate=0.2),
     ]
 }
-VGG7 = Case("vgg7", ((3, 56, 56), 200), "hard tanh", 128, 12, 1.0, rule="vgg7")

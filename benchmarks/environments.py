@@ -4,8 +4,12 @@ import os
 import subprocess
 import sys
 import venv
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from benchmarks import processor
+from benchmarks.cases import Case
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,8 +19,10 @@ class Contender:
     label: str
     module: str
     requirements: tuple[str, ...] = ()  # none: it runs in this environment
-    variables: dict[str, str] = field(default_factory=dict)
-    activation_last: bool = False  # its model has a different energy, at the same cost
+    variables: Callable[[], dict[str, str]] = dict
+    # The case as it runs it, or None if it cannot. Its own model may differ, at the same cost.
+    version: Callable = lambda case: case
+    lag: int = 0  # it reports the energy from this many steps before the end
 
     def python(self):
         """Its interpreter, installed on first use."""
@@ -32,16 +38,31 @@ class Contender:
 
     def environment(self):
         # These two, where set, force OpenBLAS onto slower kernels.
-        slow = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-        return {name: x for name, x in os.environ.items() if name not in slow} | self.variables
+        unset = ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]
+        unset += ["PYTHONPATH"] if self.requirements else []  # or Deepity could hide pydeepity
+        return {name: x for name, x in os.environ.items() if name not in unset} | self.variables()
 
 
-def _old_openblas_kernels():
-    """pydeepity's OpenBLAS does not recognise recent processors with AVX-512."""
-    info = Path("/proc/cpuinfo")
-    return (
-        {"OPENBLAS_CORETYPE": "SkylakeX"} if info.exists() and "avx512f" in info.read_text() else {}
-    )
+def _pydeepity_variables():
+    """Its OpenBLAS does not recognise recent processors."""
+    kernels = {"avx512": "SkylakeX", "avx2": "Haswell"}.get(processor.instruction_set())
+    return {"OMP_WAIT_POLICY": "ACTIVE"} | ({"OPENBLAS_CORETYPE": kernels} if kernels else {})
+
+
+def _if_plain(case):
+    return case if isinstance(case, Case) and case.is_plain_dense_step else None
+
+
+def _in_fabricpc(case):
+    """Its activations follow the weights, and its transformer has a state inside each MLP."""
+    if isinstance(case, Case):
+        return _if_plain(case) and replace(case, activation_last=True)
+    if case.model != "transformer":
+        return None
+    from benchmarks.contenders.ours import layered_network
+
+    twin = replace(case, model="fabricpc_transformer")
+    return replace(twin, weights=layered_network(twin).state_dict())
 
 
 OURS = Contender("Deepity", "ours")
@@ -50,13 +71,10 @@ PEERS = {
     peer.module: peer
     for peer in [
         Contender(
-            "pydeepity",
-            "pydeepity",
-            ("pydeepity==0.1.0a3",),
-            {"OMP_WAIT_POLICY": "ACTIVE", **_old_openblas_kernels()},
+            "pydeepity", "pydeepity", ("pydeepity==0.1.0a3",), _pydeepity_variables, _if_plain
         ),
-        Contender("PCX", "pcx", ("pcx==0.6.3",)),
-        Contender("FabricPC", "fabricpc", ("fabricpc==0.6.0",), activation_last=True),
+        Contender("PCX", "pcx", ("pcx==0.6.3",), version=_if_plain),
+        Contender("FabricPC", "fabricpc", ("fabricpc==0.6.0",), version=_in_fabricpc, lag=1),
         Contender("JAX", "jax_by_hand"),
         Contender("PyTorch", "torch_by_hand"),
     ]

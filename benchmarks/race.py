@@ -1,13 +1,21 @@
-"""Time contenders on one case, taking turns so that they share the machine's moods."""
+"""Time contenders on a case, taking turns so that they share the machine's moods."""
 
 import json
+import math
 import pickle
 import signal
 import statistics
 import subprocess
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from benchmarks.environments import MIXED, OURS
+
+OUTCLASSED = 3  # a peer this many times as slow as another takes no more turns
+LAST_START = 10  # seconds of turns, after which a heavy case starts no further round
+RANDOM_DRAWS = ("random", "direct", "noise")  # rules whose energy depends on each one's own draws
 
 
 @dataclass(frozen=True)
@@ -18,49 +26,68 @@ class Timing:
     memory: int
 
 
-class Entrant:
-    """A contender's process. It is stopped between turns, since idle threads may spin."""
+class Field(ExitStack):
+    """The contenders' processes. Each is stopped between its turns, since idle threads may spin."""
 
-    def __init__(self, process):
-        self.process = process
-        self.turns = []
-        self.opening = self.reply()
+    def __init__(self, contenders):
+        super().__init__()
+        self.contenders, self.processes = contenders, {}
 
-    def reply(self):
-        line = self.process.stdout.readline()
-        if not line:
-            raise RuntimeError(f"{self.process.args[3]} failed; its error is above.")
-        self.process.send_signal(signal.SIGSTOP)
+    def race(self, case, rounds, seconds):
+        """Each contender's timing by label, leaving out any that cannot run the case."""
+        versions = {x: own for x in self.contenders if (own := x.version(case))}
+        expected = {
+            x: self._ask(OURS, replace(own, steps=own.steps - x.lag))["energy"]
+            for x, own in versions.items()
+            if own is not case
+        }
+        if expected:  # so that those models do not count in its memory
+            self.processes.pop(OURS).kill()
+        openings = {x: self._ask(x, own) for x, own in versions.items()}
+        for x, opening in openings.items() if OURS in openings else ():
+            _check_same_work(case, x, opening["energy"], expected.get(x, openings[OURS]["energy"]))
+
+        turns, running, began = {x: [] for x in versions}, list(versions), time.perf_counter()
+        for _ in range(rounds):
+            for x in running:
+                turns[x].append(self._ask(x, float(seconds)))
+            medians = {x: statistics.median(t["seconds"] for t in turns[x]) for x in turns}
+            peers = {x: t for x, t in medians.items() if x not in (OURS, MIXED)}
+            limit = OUTCLASSED * min(peers.values(), default=0)
+            running = [x for x in running if peers.get(x, 0) <= limit]
+            if time.perf_counter() - began > LAST_START:
+                break
+        return {
+            x.label: Timing(medians[x], memory=turns[x][-1]["memory"], **openings[x]) for x in turns
+        }
+
+    def _ask(self, contender, request):
+        process = self.processes.get(contender) or self._started(contender)
+        process.send_signal(signal.SIGCONT)
+        pickle.dump(request, process.stdin)
+        process.stdin.flush()
+        if not (line := process.stdout.readline()):
+            raise RuntimeError(f"{contender.label} failed; its error is above.")
+        process.send_signal(signal.SIGSTOP)
         return json.loads(line)
 
-    def take_turn(self, seconds):
-        self.process.send_signal(signal.SIGCONT)
-        print(seconds, file=self.process.stdin, flush=True)
-        self.turns.append(self.reply())
-
-    def timing(self):
-        seconds = statistics.median(turn["seconds"] for turn in self.turns)
-        return Timing(seconds, memory=self.turns[-1]["memory"], **self.opening)
-
-
-@contextmanager
-def entered(contender, case):
-    worker = Path(__file__).with_name("worker.py")
-    command = [contender.python(), "-P", worker, contender.module, pickle.dumps(case).hex()]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, env=contender.environment(), **pipes) as process:
-        try:
-            yield Entrant(process)
-        finally:
-            process.kill()
+    def _started(self, contender):
+        command = [
+            contender.python(),
+            "-P",
+            Path(__file__).with_name("worker.py"),
+            contender.module,
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = self.enter_context(
+            subprocess.Popen(command, env=contender.environment(), **pipes)
+        )
+        self.callback(process.kill)
+        self.processes[contender] = process
+        return process
 
 
-def race(contenders, case, rounds, seconds):
-    """Each contender's timing by label, leaving out any that cannot run the case."""
-    with ExitStack() as stack:
-        entrants = {x.label: stack.enter_context(entered(x, case)) for x in contenders}
-        entrants = {label: x for label, x in entrants.items() if x.opening}
-        for _ in range(rounds):
-            for entrant in entrants.values():
-                entrant.take_turn(seconds)
-        return {label: entrant.timing() for label, entrant in entrants.items()}
+def _check_same_work(case, contender, energy, expected):
+    tolerance = 0.25 if case.rule in RANDOM_DRAWS else 1e-2 if contender is MIXED else 1e-3
+    if not math.isclose(energy, expected, rel_tol=tolerance):
+        raise SystemExit(f"{case.name}: {contender.label} gets {energy}, not {expected}.")

@@ -1,4 +1,4 @@
-"""Runs one contender on one case. Each line in asks for some seconds of timing."""
+"""Runs one contender. It is sent a case to call once, and then some seconds to time it for."""
 
 import importlib
 import json
@@ -11,30 +11,41 @@ import time
 from pathlib import Path
 
 
-def main(contender, case):
+def opening(step):
+    began = time.perf_counter()
+    energy = step()
+    reply = {"first": time.perf_counter() - began, "energy": energy}
+    getattr(step, "after_first", lambda: None)()
+    return reply
+
+
+def turn(step, seconds):
+    times, deadline = [], time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        began = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - began)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"seconds": statistics.median(times), "memory": peak}
+
+
+def main(name):
     # Some peers print from native code, so replies get the real standard output to themselves.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    try:
-        step = importlib.import_module(f"benchmarks.contenders.{contender}").prepare(case)
-    except NotImplementedError:
-        print("null", file=replies)
-        return
-    began = time.perf_counter()
-    energy = step()
-    print(json.dumps({"first": time.perf_counter() - began, "energy": energy}), file=replies)
-    getattr(step, "after_first", lambda: None)()
-    for line in sys.stdin:
-        times, deadline = [], time.perf_counter() + float(line)
-        while not times or time.perf_counter() < deadline:
-            began = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - began)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"seconds": statistics.median(times), "memory": peak}), file=replies)
+    contender, step = importlib.import_module(f"benchmarks.contenders.{name}"), None
+    if torch := sys.modules.get("torch"):
+        torch.set_flush_denormal(True)  # as XLA and Deepity do, before it has started any thread
+    while sys.stdin.buffer.peek():
+        request = pickle.load(sys.stdin.buffer)
+        if isinstance(request, float):
+            reply = turn(step, request)
+        else:
+            reply = opening(step := contender.prepare(request))
+        print(json.dumps(reply), file=replies)
 
 
 if __name__ == "__main__":
     # Last on the path, so that in pydeepity's environment `deepity` is pydeepity.
     sys.path.append(str(Path(__file__).parent.parent))
-    main(sys.argv[1], pickle.loads(bytes.fromhex(sys.argv[2])))
+    main(sys.argv[1])

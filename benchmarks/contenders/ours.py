@@ -3,8 +3,10 @@
 import numpy as np
 
 import deepity as dp
-from benchmarks import cases
-from benchmarks.contenders import through_time, vgg
+from benchmarks import cases, layered_cases, processor
+from benchmarks.contenders import through_time
+
+processor.hold_deepity()
 
 ACTIVATIONS = {"tanh": dp.TanH(), "sigmoid": dp.Sigmoid(), "relu": dp.ReLU()}
 RULES = {
@@ -20,6 +22,12 @@ RULES = {
     "nudge": {"nudge": cases.NUDGE},
     "mupc": {"use_mu_pc_scaling": True, "use_residual_connections": True},
     "noise": {"noise": cases.NOISE},
+    "alm": {"rule": "alm", "use_mu_pc_scaling": True, "use_residual_connections": True},
+}
+SOLVERS = {
+    "gradient": "gradient",
+    "nesterov": dp.NesterovSolver(cases.MOMENTUM),
+    "adam": dp.AdamSolver(eps=cases.SOLVER_EPS),
 }
 
 
@@ -50,10 +58,43 @@ def network(case, **settings):
     return net
 
 
-def prepare(case, **settings):
-    if special := {"through_time": through_time, "vgg7": vgg}.get(case.rule):
-        return special.ours(case, **settings)
-    net, (X, Y) = network(case, **settings), case.data()
+def layered_network(case, **settings):
+    options = {"learning_rate": cases.LEARNING_RATE, "lmbda": cases.WEIGHT_DECAY, "seed": 0}
+    if case.rule == "through_time":
+        net = dp.FeedbackChain(case.layers(), input_shape=case.shape, **settings)
+        return net.configure(**options)
+    layers, ends = case.layers(), {"inputs": "input", "outputs": "output"}
+    settings |= ends if isinstance(layers, dp.Graph) else {"input_shape": case.shape}
+    return dp.PCN(layers, batch_size=case.batch, **settings).configure(
+        rule=case.rule,
+        solver=SOLVERS[case.solver],
+        inference_rate=case.inference_rate,
+        use_cross_entropy=case.reads_tokens,
+        **options,
+    )
+
+
+def _layered(case, place, **settings):
+    net, (X, Y) = layered_network(case, **settings), map(place, case.data())
+    if case.rule == "through_time":
+        return lambda: net.train_step(sequence=X, Y=Y)
+    if case.call != "train_step":
+        return lambda: float((getattr(net, case.call)(X) ** 2).mean())
+    changes = []
+    if case.intervened:
+        states = [x.name for x in case.layers() if isinstance(x, dp.Splitter)]
+        changes += [dp.Clamp(states[0], 0, units=slice(None, None, layered_cases.SILENCED))]
+        changes += [dp.Scale(f"{states[-1]}->output", layered_cases.WEAKENED)]
+    return lambda: net.train_step(X, Y, case.steps, interventions=changes)
+
+
+def prepare(case, place=np.asarray, **settings):
+    """`place` puts the data on the device."""
+    if isinstance(case, layered_cases.Layered):
+        return _layered(case, place, **settings)
+    if case.rule == "through_time":
+        return through_time.ours(case, place, **settings)
+    net, (X, Y) = network(case, **settings), map(place, case.data())
     clamp = {"0": X, str(len(case.shapes) - 1): Y}
     return {
         "train_step": lambda: net.train_step(X, Y, case.steps),

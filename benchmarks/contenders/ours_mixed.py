@@ -1,4 +1,4 @@
-"""Deepity with bfloat16 products."""
+"""Deepity with 16-bit products."""
 
 from benchmarks.contenders import ours
 

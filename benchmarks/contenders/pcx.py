@@ -26,8 +26,6 @@ class Stack(pxc.EnergyModule):
 
 
 def prepare(case):
-    if not case.is_plain_dense_step:
-        raise NotImplementedError
     activation = ACTIVATIONS[case.activation]
 
     def run(x, model):

@@ -9,8 +9,6 @@ ACTIVATIONS = {"tanh": peer.TanH, "sigmoid": peer.Sigmoid, "relu": peer.ReLU}
 
 
 def prepare(case):
-    if not case.is_plain_dense_step:
-        raise NotImplementedError
     first, *rest = (peer.Linear(m, n) for m, n in pairwise(case.widths))
     # An activation here acts on the input of the Linear before it.
     layers = [first, *(x for linear in rest for x in (linear, ACTIVATIONS[case.activation]()))]

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import cases
 
 
-def ours(case, **settings):
+def ours(case, place, **settings):
     import deepity as dp
 
     graph, top = dp.Graph(), len(case.shapes) - 1
@@ -27,7 +27,7 @@ def ours(case, **settings):
     net.configure(learning_rate=cases.LEARNING_RATE, lmbda=cases.WEIGHT_DECAY)
     arrays = [array for layer in case.weights() for array in layer]
     net.load_state_dict(dict(zip(net.state_dict(), arrays, strict=True)))
-    X, Y = case.data()
+    X, Y = map(place, case.data())
     if case.call == "run":
         return lambda: float(np.square(net.run(X, case.steps)).mean())
     return lambda: net.train_step(X, Y, case.steps)
@@ -55,24 +55,21 @@ def outputs_by_hand(case, library, weights, X):
             yield partial(product, depth, new[-1])
 
 
-def by_hand(case, library, value_and_grad, compiled):
+def prepare(case, library):
     rates = cases.LEARNING_RATE, cases.WEIGHT_DECAY
 
     def timesteps(weights, X):
         return islice(outputs_by_hand(case, library, weights, X), case.steps)
 
-    def loss(weights, X, Y):
-        *_, last = timesteps(weights, X)
-        return ((last() - Y) ** 2).sum() / 2 / len(X)
-
     def train_step(state, X, Y):
-        value, gradients = value_and_grad(loss)(state[0], X, Y)
-        return library.optimize(state, gradients, *rates), value
+        output, back = library.vjp(lambda *weights: [*timesteps(weights, X)][-1](), *state[0])
+        gradients = list(back((output - Y) / len(X)))
+        return library.optimize(state, gradients, *rates), ((output - Y) ** 2).sum() / 2 / len(X)
 
     def run(state, X, Y):
         return state, [output() for output in timesteps(state[0], X)]
 
-    call = library.compiled(run) if case.call == "run" else compiled(train_step)
+    call = library.compiled(run if case.call == "run" else train_step)
     weights = [x for w, b in case.weights() for x in (library.weight(w), library.array(b))]
     state = library.trainable(weights, *rates)
     X, Y = map(library.array, case.data())
@@ -85,26 +82,3 @@ def by_hand(case, library, value_and_grad, compiled):
         return float(result)
 
     return once
-
-
-def in_jax(case):
-    import jax
-
-    from benchmarks.contenders.jax_by_hand import Jax
-
-    return by_hand(case, Jax(case), jax.value_and_grad, Jax.compiled)
-
-
-def in_torch(case, device="cpu"):
-    import torch
-
-    from benchmarks.contenders.torch_by_hand import Torch
-
-    def value_and_grad(function):
-        def both(weights, *data):
-            loss = function([w.requires_grad_() for w in weights], *data)
-            return loss.detach(), torch.autograd.grad(loss, weights)
-
-        return both
-
-    return by_hand(case, Torch(case.activation, device), value_and_grad, lambda step: step)

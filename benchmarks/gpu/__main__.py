@@ -1,4 +1,4 @@
-"""Time a training step of Deepity, jitted JAX and PyTorch with CUDA graphs, and print a table."""
+"""Time the fixed cases in Deepity, jitted JAX and PyTorch with CUDA graphs, and print a table."""
 
 import argparse
 import math
@@ -6,11 +6,13 @@ import os
 import statistics
 import time
 
-from benchmarks.cases import CASES
+from benchmarks.cases import PLAIN_CASES
+from benchmarks.layered_cases import FIXED
 
 parser = argparse.ArgumentParser(description=__doc__)
-usual = [name for name, case in CASES.items() if case.floor]
-parser.add_argument("--cases", nargs="+", choices=CASES, default=usual)
+# Direct feedback draws its own matrices in each library, so the energies cannot be compared.
+names = [name for name, case in FIXED.items() if case.rule != "direct"]
+parser.add_argument("--cases", nargs="+", choices=names, default=names)
 parser.add_argument("--tf32", action="store_true", help='against dtype="mixed"')
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--seconds", type=float, default=0.05, help="of each turn")
@@ -57,12 +59,14 @@ contenders.use_precision(arguments.tf32)
 print(contenders.torch.cuda.get_device_name())
 print("| Case | Deepity, ms | JAX, ms | PyTorch, ms | Ratio |\n|---|---|---|---|---|")
 ratios = []
-for case in map(CASES.get, arguments.cases):
+for case in map(FIXED.get, arguments.cases):
     # JAX times candidate kernels as it compiles, so nothing else may use the GPU meanwhile.
     jax = entered("JAX", contenders.jax_steps(case))
     deepity = entered("Deepity", contenders.deepity_steps(case, arguments.tf32))
     best = race(deepity | jax | entered("PyTorch", contenders.torch_steps(case)))
-    ratios.append(min(best["JAX"], best["PyTorch"]) / best["Deepity"])
-    cells = case.name, *(f"{ms:.3g}" for ms in best.values()), f"{ratios[-1]:.2f}"
+    ratio = min(best["JAX"], best["PyTorch"]) / best["Deepity"]
+    ratios += [ratio] * (case in PLAIN_CASES)
+    cells = case.name, *(f"{ms:.3g}" for ms in best.values()), f"{ratio:.2f}"
     print(f"| {' | '.join(cells)} |", flush=True)
-print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}")
+if ratios:
+    print(f"Geometric mean of {len(ratios)} plain cases: {statistics.geometric_mean(ratios):.2f}")

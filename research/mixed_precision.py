@@ -1,23 +1,17 @@
-"""What bfloat16 products cost in accuracy on the CPU. A processor without them emulates them."""
-
-from dataclasses import replace
+"""What products in 16-bit integers cost in accuracy, on a processor with AVX2."""
 
 import numpy as np
 
 import deepity as dp
-from deepity.backends.cpu import CPUBackend, Target
 
-host = Target.host()
-device = CPUBackend(target=replace(host, bfloat16=host.bfloat16 or "emulated"))
 (X, y), test = dp.datasets.mnist()
 
 
 def network(activation, dtype, **options):
     layers = dp.Linear(784, 512), activation, dp.Linear(512, 512), activation, dp.Linear(512, 10)
-    return dp.PCN(*layers, batch_size=250, dtype=dtype, device=device).configure(**options)
+    return dp.PCN(*layers, batch_size=250, dtype=dtype).configure(**options)
 
 
-print(f"bfloat16 is {device.target.bfloat16}.")
 exact, mixed = (
     network(dp.Sigmoid(), dtype, seed=0, inference_rate=0.05).gradients(X[:250], y[:250], 20)
     for dtype in ("float32", "mixed")

@@ -1,5 +1,6 @@
 import re
 import shutil
+import signal
 import sys
 from importlib.util import find_spec
 
@@ -11,6 +12,8 @@ from tests.support.emulated_gpu import EmulatedDevice, EmulatedGPU
 LACKING_ON_SOME_SYSTEMS = {"jax", "mpi4py", "resource", "torch"}
 
 DEBUGGING.verifies = True
+# A job that a script starts in the background ignores Ctrl-C, and so would the tests of it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def skipped_if_the_system_lacks_a_module(report):

@@ -1,6 +1,7 @@
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from scipy import special
 
 import deepity as dp
 from deepity.backends.cpu import CPUBackend, Target
@@ -126,4 +127,17 @@ def test_few_rows_read_large_weights_untransposed(options, monkeypatch):
             assert_close(fused.settle(clamp, 6).states, plain.settle(clamp, 6).states, 1e-7)
     _, runners = fused._executor.programs[fused._model.signature]
     step, *_ = (x for recipe, x in runners.items() if training_step in recipe)
-    assert len(step.calls.buffers.avoidable) == (3 if options in ({}, {"rule": "backprop"}) else 0)
+    assert len(step.calls.buffers.avoidable) == (2 if options in ({}, {"rule": "backprop"}) else 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_saturating_functions_are_good_to_a_few_units_and_stay_in_range(dtype):
+    small = np.geomspace(1e-30, 1, 1000)
+    x = np.r_[np.linspace(-12, 12, 97_000), np.linspace(-80, 80, 1000), small, -small]
+    x = x.astype(dtype).reshape(-1, 1000)
+    for name in ("tanh", "sigmoid", "erf"):
+        ours = dp.PCN(dp.Function(getattr(dp.ops, name)), input_shape=1000, dtype=dtype).predict(x)
+        exact = getattr(special, name.replace("sigmoid", "expit"), np.tanh)(x.astype(float))
+        unit = np.finfo(dtype).eps * (1 if name == "erf" else np.abs(exact))
+        assert (np.abs(ours - exact) <= 6 * unit).all()
+        assert np.abs(ours).max() == 1

@@ -1,4 +1,4 @@
-"""bfloat16 products: the processor's own where it has them, and otherwise emulated."""
+"""Products in 16-bit integers."""
 
 from dataclasses import replace
 
@@ -9,10 +9,9 @@ import pytest
 import deepity as dp
 from deepity.backends.cpu import CPUBackend, Target, tiles
 from deepity.backends.cpu.jit import Jit, Linker
-from tests.support.compare import assert_identical
 
 HOST = Target.host()
-BFLOAT16 = CPUBackend(target=replace(HOST, bfloat16=HOST.bfloat16 or "emulated"))
+needs_avx2 = pytest.mark.skipif(not HOST.has("avx2"), reason="needs a processor with AVX2")
 
 DENSE = (
     dp.Linear(50, 131),
@@ -28,8 +27,10 @@ IMAGES = (
     dp.TanH(),
     dp.Convolution(40, 3, 2, 2, 1, 1, 0),
     dp.TanH(),
+    dp.Convolution(64, 1, 1, 2, 1),
+    dp.TanH(),
     dp.Flatten(),
-    dp.Linear(240, 5),
+    dp.Linear(256, 5),
 )
 
 
@@ -39,33 +40,56 @@ def gradients(layers, shape, **settings):
     return net.gradients(rng.random((11, *shape)), rng.normal(size=(11, 5)), 12)
 
 
+@needs_avx2
 @pytest.mark.parametrize(("layers", "shape"), [(DENSE, (50,)), (IMAGES, (2, 7, 5))])
 def test_every_gradient_is_within_one_percent(layers, shape, schedule):
     exact = gradients(layers, shape, schedule=schedule)
-    mixed = gradients(layers, shape, schedule=schedule, dtype="mixed", device=BFLOAT16)
+    mixed = gradients(layers, shape, schedule=schedule, dtype="mixed")
     errors = [np.linalg.norm(mixed[key] - g) / np.linalg.norm(g) for key, g in exact.items()]
-    assert 1e-4 < max(errors) < 1e-2
+    assert 1e-5 < max(errors) < 1e-2
 
 
-def test_without_bfloat16_mixed_is_float32():
-    plain = CPUBackend(target=replace(HOST, bfloat16=None))
-    assert_identical(gradients(DENSE, (50,), dtype="mixed", device=plain), gradients(DENSE, (50,)))
+@needs_avx2
+@pytest.mark.parametrize("scale", [1e-25, 1.0, 1e15])
+def test_no_sum_overflows_when_every_term_agrees(scale):
+    def settled(dtype):
+        layers = [dp.Linear(m, n, bias=False) for m, n in [(3, 2000), (2000, 40)]]
+        net = dp.PCN(layers, dtype=dtype).configure(inference_rate=0.1)
+        net.load_state_dict(
+            {"0.weight": np.zeros((2000, 3)), "1.weight": np.full((40, 2000), 0.01)}
+        )
+        clamp = {"input": np.zeros((2, 3)), "output": np.full((2, 40), scale)}
+        return net.settle(clamp, 5).states["h1"] / scale
+
+    np.testing.assert_allclose(settled("mixed"), settled("float64"), rtol=2e-3)
 
 
-def test_a_processor_with_bfloat16_gets_its_instruction(monkeypatch):
-    zen = Target("x86_64-unknown-linux-gnu", "znver4", "", 64, 32, "native")
+def test_without_avx2_mixed_is_float32():
+    plain = CPUBackend(target=replace(HOST, features=HOST.features.replace("+avx2", "-avx2")))
+    assert not plain.workspace("mixed").low_precision or HOST.vector_bytes == 64
+    assert not CPUBackend().workspace("float32").low_precision
+
+
+@pytest.mark.parametrize(
+    ("cpu", "feature", "size", "instruction"),
+    [
+        ("znver4", "+avx512vnni", 64, "vpdpwssd"),
+        ("skylake-avx512", "", 64, "vpmaddwd"),
+        ("alderlake", "+avxvnni", 32, "vpdpwssd"),
+    ],
+)
+def test_each_processor_gets_its_instruction(cpu, feature, size, instruction, monkeypatch):
+    target = Target("x86_64-unknown-linux-gnu", cpu, feature, size, size // 2)
     cross, assembly = Jit(HOST, 4), []
-    cross.target = zen
+    cross.target = target
     monkeypatch.setattr(
         cross,
         "compile",
         lambda source, names: (
-            assembly.append(zen.machine().emit_assembly(llvm.parse_assembly(source))) or [0]
+            assembly.append(target.machine().emit_assembly(llvm.parse_assembly(source))) or [0]
         ),
     )
     linker = Linker(cross)
-    linker.closure(
-        tiles.tiles, vectors=4, heights=(6, 4, 2, 1), terms=1, packed=True, fetch_both=False
-    )
+    linker.closure(tiles.tiles, 0, vectors=2, heights=(6,), terms=1, packed=True, fetch_both=False)
     linker.link()
-    assert assembly[0].count("vdpbf16ps") == 4 * (6 + 4 + 2 + 1)
+    assert instruction in assembly[0]

@@ -10,7 +10,7 @@ from deepity.backends.cpu.emitter import I64, WORD, Emitter, Int
 from deepity.backends.cpu.layout import View
 
 MAX_CHUNK_ROWS = 160
-SCRATCH_BYTES = MAX_CHUNK_ROWS * 5 * 64
+SCRATCH_BYTES = 2 * MAX_CHUNK_ROWS * 5 * 64  # two chunks of the widest panel
 
 
 def load_shared(e: Emitter, address: Int, offset: int = 0) -> Int:
@@ -28,6 +28,7 @@ class Context(NamedTuple):
     count: Any
     part: Any
     parts: Any
+    thread: Any
     scratch: Any  # this thread's room for a chunk
     steps: Any
     mailboxes: Any
@@ -44,6 +45,11 @@ class Context(NamedTuple):
     def goes_on(self, e: Emitter) -> Int:
         return load_shared(e, self.stop).equals(0)
 
+    def share_of(self, total: Int) -> tuple[Int, Int]:
+        """This part's range. Rounding up gives a lone job to the caller, which is ready first."""
+        start, stop = ((total * (self.part + end) + self.parts - 1) // self.parts for end in (0, 1))
+        return start, stop
+
     def frames(self, framed: Int) -> tuple[Int, Int]:
         """The range that a sum over the batch covers: every frame, or just the current one."""
         every = framed > 0
@@ -51,51 +57,73 @@ class Context(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A kernel's result, cut into chunks."""
+    """A kernel's result, cut into chunks: some positions of some samples, in one panel."""
 
     panels: Any
+    blocks: Any  # of a shared matrix's rows, which stand for samples; 0 for the context's samples
     positions: Any
-    is_shared: Any  # 1 for a shared matrix; otherwise the rows are the context's samples
-    rows: Any  # of a shared matrix, at each position
-    chunk_rows: Any
+    chunk_samples: Any
+    chunk_positions: Any
     row_bytes: Any
     epilogue: Any  # or 0, where the chunks need no finishing and are made in place
+    is_one_run: Any  # 1 if the epilogue need not know where one sample ends and the next begins
     result: View
 
 
 class Chunk(NamedTuple):
     panel: Int
+    sample: Int
+    samples: Int
+    number: Int  # among a sample's chunks
     position: Int
-    number: Int
-    row: Int
-    rows: Int
+    positions: Int
     tile: Int  # where to make it
 
 
 @contextmanager
 def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
-    """This part's chunks. The body fills each one's tile, and the epilogue follows it."""
-    shared = grid.is_shared > 0
-    first, rows = shared.select(e.word(0), context.first), shared.select(grid.rows, context.count)
-    chunks = (rows + grid.chunk_rows - 1) // grid.chunk_rows
-    total = grid.panels * grid.positions * chunks
-    # Rounding up gives a lone chunk to the caller's thread, which is the first to be ready.
-    start, stop = (
-        (total * (context.part + end) + context.parts - 1) // context.parts for end in (0, 1)
+    """This part's chunks. The body fills each one's tile, and the epilogue follows it.
+
+    Samples go through every panel while they are in cache. A shared matrix goes in memory's order.
+    """
+    shared = grid.blocks > 0
+    first, count = (
+        shared.select(e.word(0), context.first),
+        shared.select(grid.blocks, context.count),
     )
+    each = (grid.positions + grid.chunk_positions - 1) // grid.chunk_positions
+    places = (count + grid.chunk_samples - 1) // grid.chunk_samples * each
+    inner = shared.select(places, grid.panels)
+    start, stop = context.share_of(places * grid.panels)
     with e.loop(start, stop) as turn, e.when(context.goes_on(e)):
         job = (shared & (context.backwards > 0)).select(start + stop - 1 - turn, turn)
-        place, number = job // chunks, job % chunks
-        done = number * grid.chunk_rows
-        panel, position = place // grid.positions, place % grid.positions
-        row, size = first + done, (rows - done).at_most(grid.chunk_rows)
+        slow, fast = job // inner, job % inner
+        panel, place = shared.select(slow, fast), shared.select(fast, slow)
+        done, number = place // each * grid.chunk_samples, place % each
+        sample, position = first + done, number * grid.chunk_positions
+        samples = (count - done).at_most(grid.chunk_samples)
+        positions = (grid.positions - position).at_most(grid.chunk_positions)
         unfinished = grid.epilogue.differs(0)
-        tile = unfinished.select(
-            context.scratch, grid.result.at(context.step, panel, position, row)
-        )
-        yield Chunk(panel, position, number, row, size, tile)
-        with e.when(unfinished):
-            e.invoke(grid.epilogue, context.step, panel, position, row, size, tile)
+        in_place = grid.result.at(context.step, panel, sample, position)
+        tile = unfinished.select(context.scratch, in_place)
+        yield Chunk(panel, sample, samples, number, position, positions, tile)
+        together = (grid.is_one_run > 0).select(samples, 1)
+        with e.when(unfinished), e.loop(0, samples, together) as index:
+            made = tile + index * grid.chunk_positions * grid.row_bytes
+            where = context.step, panel, sample + index, position
+            e.invoke(grid.epilogue, *where, together * positions, made)
+
+
+@contextmanager
+def each_row(e: Emitter, context: Context, grid: Grid) -> Iterator[tuple[Int, Int, Int, Int]]:
+    """A panel, a sample, a position, and where to make that row."""
+    with (
+        each_chunk(e, context, grid) as chunk,
+        e.loop(0, chunk.samples) as sample,
+        e.loop(0, chunk.positions) as position,
+    ):
+        row = chunk.tile + (sample * chunk.positions + position) * grid.row_bytes
+        yield chunk.panel, chunk.sample + sample, chunk.position + position, row
 
 
 def clear(e: Emitter, address: Int, size: Int) -> None:

@@ -51,7 +51,7 @@ def repeat(e: Emitter, call: Int, /, command: Int, reverse: Int, running: View) 
         with e.when(running.address.differs(0)):
             active.value = e.word(0)
             with e.loop(context.first, context.first + context.count) as row:
-                moving = e.load_scalar(running.at(row=row)).differs(0)
+                moving = e.load_scalar(running.at(sample=row)).differs(0)
                 active.value = moving.select(e.word(1), active.value)
         done.value += 1
 

@@ -2,50 +2,55 @@
 
 from __future__ import annotations
 
-from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk
+from deepity.backends.cpu.chunks import Context, Grid, each_chunk, each_row
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import View
-from deepity.backends.cpu.products import Segments
-from deepity.backends.cpu.reductions import in_passes, sample_blocks
-from deepity.backends.cpu.tiles import SEGMENT_BYTES
+from deepity.backends.cpu.products import each_pass
+from deepity.backends.cpu.segments import SEGMENT_BYTES, Runs
 
 
 def depthwise(
-    e: Emitter, call: Int, /, grid: Grid, x: View, weights: View, table: Int, taps: Int
+    e: Emitter,
+    call: Int,
+    /,
+    grid: Grid,
+    x: View,
+    weights: View,
+    table: Int,
+    taps: Int,
+    *,
+    registers: int,
 ) -> None:
+    e.use_registers(registers)
     context = Context.load(e, call)
-    with each_chunk(e, context, grid) as chunk:
-        size = chunk.rows * grid.row_bytes
-        clear(e, chunk.tile, size)
+    with (
+        each_row(e, context, grid) as (panel, sample, position, row),
+        e.loop(0, grid.row_bytes, e.vector_bytes) as column,
+    ):
+        total, image = e.variable(e.vector(0)), x.at(context.step, panel, sample) + column
         with e.loop(0, taps) as tap:
-            source = e.load_word(table, chunk.position * taps + tap)
-            values = x.at(context.step, chunk.panel, source, chunk.row)
-            with e.when(source >= 0), e.loop(0, grid.row_bytes, e.vector_bytes) as column:
-                weight = e.load(weights.at(0, chunk.panel, tap), column)
-                with e.loop(column, size, grid.row_bytes) as offset:
-                    total = e.fma(e.load(values, offset), weight, e.load(chunk.tile, offset))
-                    e.store(total, chunk.tile, offset)
+            source = e.load_word(table, position * taps + tap)
+            with e.when(source >= 0):
+                weight = e.load(weights.at(0, panel, 0, tap), column)
+                total.value = e.fma(e.load(image, source * x.position), weight, total.value)
+        e.store(total.value, row, column)
 
 
 def depthwise_outer(
-    e: Emitter, call: Int, /, grid: Grid, x: View, y: View, segments: Segments, framed: Int
+    e: Emitter, call: Int, /, grid: Grid, x: View, y: View, runs: Runs, framed: Int
 ) -> None:
-    """A chunk is one row, and its position is the tap."""
+    """A chunk is one row, and its sample is the tap."""
     context = Context.load(e, call)
     with (
         each_chunk(e, context, grid) as chunk,
-        in_passes(e, context, chunk.tile, grid.row_bytes) as one_pass,
-        sample_blocks(e, context, framed) as (frame, first, stop),
-        e.loop(*(e.load_word(segments.starts, chunk.position + end) for end in (0, 1))) as index,
-        one_pass() as held,
+        each_pass(e, context, grid, chunk, x, y, runs, framed) as one,
         e.loop(0, grid.row_bytes, e.vector_bytes) as column,
     ):
-        offsets = [e.load_word(segments.table + index * SEGMENT_BYTES, field) for field in (0, 1)]
-        total = e.variable((held > 0).select(e.load(chunk.tile, column), 0))
-        with e.loop(first, stop) as sample:
-            a, b = (
-                e.load(view.at(frame, chunk.panel, row=sample) + offset, column)
-                for view, offset in zip((x, y), offsets, strict=True)
-            )
-            total.value = e.fma(a, b, total.value)
+        total = e.variable((one.held > 0).select(e.load(chunk.tile, column), 0))
+        a, b = (view.at(one.frame, chunk.panel, one.sample) + column for view in (x, y))
+        with e.loop(one.segments, one.segments + one.count * SEGMENT_BYTES, SEGMENT_BYTES) as at:
+            a_start, b_start, length = (e.load_word(at, field) for field in range(3))
+            with e.loop(0, length.at_most(one.longest)) as k:
+                terms = e.load(a + a_start, k * runs.x_step), e.load(b + b_start, k * runs.y_step)
+                total.value = e.fma(*terms, total.value)
         e.store(total.value, chunk.tile, column)

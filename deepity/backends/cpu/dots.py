@@ -10,8 +10,9 @@ import math
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import View
-from deepity.backends.cpu.products import Segments
-from deepity.backends.cpu.tiles import SEGMENT_BYTES, neighbours_added
+from deepity.backends.cpu.products import each_part
+from deepity.backends.cpu.segments import ROW_BYTES, SEGMENT_BYTES, Parts
+from deepity.backends.cpu.tiles import neighbours_added
 from deepity.compiler.ir.node import Node, Variable
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace.structured import product, transpose
@@ -22,11 +23,12 @@ LEAST_LENGTH = 64  # of a dot product, which must repay adding up its lanes
 
 
 def avoidable_transposes(plan: Plan) -> frozenset[Node]:
-    """Those of large variables that only products read, and before the variable changes."""
+    """Those of large variables that only dense products read, and before the variable changes."""
     sources: dict[Node, Node] = {}
     written: set[Node] = set()
     for kernel in plan.kernels:
-        taps = kernel.anchor.taps if kernel.anchor and kernel.op is product else None
+        window = kernel.anchor.window if kernel.anchor and kernel.op is product else None
+        taps = window.taps if window and window.slid == (1, 1) else None
         for index, x in enumerate(kernel.reads):
             if x in sources and (index != 1 or x.taps != taps or sources[x] in written):
                 del sources[x]
@@ -39,21 +41,21 @@ def avoidable_transposes(plan: Plan) -> frozenset[Node]:
     return frozenset(sources)
 
 
-def dots(e: Emitter, call: Int, /, grid: Grid, x: View, weights: View, segments: Segments) -> None:
+def dots(e: Emitter, call: Int, /, grid: Grid, x: View, weights: View, parts: Parts) -> None:
     """Two samples at a time meet half a vector's worth of the weights' rows."""
     context, half, lane = Context.load(e, call), e.lanes // 2, e.vector(range(e.lanes))
     columns = grid.row_bytes // e.itemsize
     with (
         each_chunk(e, context, grid) as chunk,
+        each_part(e, chunk, parts) as (segments, count, rows, row_count),
         e.loop(0, columns, half) as column,
-        e.loop(0, chunk.rows, 2) as top,
+        e.loop(0, row_count, 2) as top,
     ):
-        pair = top, (top + 1).at_most(chunk.rows - 1)
-        a = [x.at(context.step, row=chunk.row + row) for row in pair]
+        pair = [rows + row * ROW_BYTES for row in (top, (top + 1).at_most(row_count - 1))]
+        a = [x.at(context.step, sample=chunk.sample) + e.load_word(row) for row in pair]
         b = weights.at(position=chunk.panel * columns + column)
         sums = [[e.variable(e.vector(0)) for _ in range(half)] for _ in pair]
-        with e.loop(*(e.load_word(segments.starts, chunk.position + end) for end in (0, 1))) as i:
-            segment = segments.table + i * SEGMENT_BYTES
+        with e.loop(segments, segments + count * SEGMENT_BYTES, SEGMENT_BYTES) as segment:
             a_start, b_start, length = (e.load_word(segment, field) for field in range(3))
             with e.loop(0, length, e.lanes) as k:
                 present, along = lane < e.splat(length - k), k * e.itemsize
@@ -69,4 +71,4 @@ def dots(e: Emitter, call: Int, /, grid: Grid, x: View, weights: View, segments:
             folded = [neighbours_added(e, *two) for two in twos]
         for row, first in zip(pair, (0, half), strict=True):
             finished = e.shuffle(folded[0], folded[0], range(first, first + half))
-            e.store(finished, chunk.tile, row * grid.row_bytes + column * e.itemsize)
+            e.store(finished, chunk.tile, e.load_word(row, 1) + column * e.itemsize)

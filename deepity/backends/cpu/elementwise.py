@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int, Real
+from deepity.backends.cpu.integers import integer_product
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.vector_math import evaluate
 from deepity.compiler.ir.node import Constant, Kind, Node, Op
@@ -23,7 +24,7 @@ class Formula(NamedTuple):
 def formula_of(kernel: Kernel) -> Formula:
     lines: dict[Node, tuple[Op | str, tuple[float, ...]]] = {}
     if kernel.anchor:
-        lines[kernel.anchor] = ("anchor", ())
+        lines[kernel.anchor] = ("integers" if kernel.anchor.op is integer_product else "anchor", ())
     for index, operand in enumerate(kernel.operands):
         lines[operand] = (_access(operand, kernel), (index,))
     numbers = {node: number for number, node in enumerate(lines)}
@@ -41,18 +42,25 @@ def formula_of(kernel: Kernel) -> Formula:
 
 def _access(operand: Node, kernel: Kernel) -> str:
     kind, positions, width = operand.type
-    by_row = kind != Kind.SHARED if kernel.type.kind == Kind.BATCH else positions > 1
+    by_row = positions > 1 if kernel.type.positions > 1 else kind != Kind.SHARED
     if by_row:
         return "each" if width == kernel.type.width else "each_row"
     return "each_column" if width > 1 else "once"
+
+
+def is_one_run(kernel: Kernel) -> bool:
+    """Whether each operand has a row for every one of the result's, or one for them all."""
+    return kernel.type.positions == 1 or all(
+        (x.type.kind == Kind.SHARED) == (x.type.positions == 1) for x in kernel.operands
+    )
 
 
 def epilogue(
     e: Emitter,
     step: Int,
     panel: Int,
+    sample: Int,
     position: Int,
-    first_row: Int,
     rows: Int,
     scratch: Int,
     /,
@@ -61,9 +69,11 @@ def epilogue(
     outputs: tuple[View, ...],
     *,
     formula: Formula,
+    registers: int,
 ) -> None:
-    sources = [view.at(step, panel, position, first_row) for view in operands]
-    destinations = [view.at(step, panel, position, first_row) for view in outputs]
+    e.use_registers(registers)
+    sources = [view.at(step, panel, sample, position) for view in operands]
+    destinations = [view.at(step, panel, sample, position) for view in outputs]
     values: dict[int, Real] = {}
 
     # What is the same for the whole chunk is loaded first.
@@ -79,12 +89,15 @@ def epilogue(
         match op:
             case "anchor":
                 return e.load(scratch, offset)
+            case "integers":
+                integers = e.bits(e.load(scratch, offset))
+                return Real(e.builder, e.builder.sitofp(integers.ir, e.vector_type))
             case "each":
                 return e.load(sources[int(args[0])], offset)
             case "each_column":
                 return e.load(sources[int(args[0])], column)
             case "each_row":
-                return e.splat(e.load_scalar(sources[int(args[0])], row * e.vector_bytes))
+                return e.splat(e.load_scalar(sources[int(args[0])], row * e.target.vector_bytes))
         assert isinstance(op, Op)
         return evaluate(e, op, *(values[int(arg)] for arg in args))
 

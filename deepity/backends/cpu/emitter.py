@@ -120,10 +120,8 @@ class Emitter:
     ) -> None:
         self.target = target
         self.itemsize = itemsize
-        self.vector_bytes = target.vector_bytes
-        self.lanes = target.vector_bytes // itemsize
         self.scalar_type = ir.FloatType() if itemsize == 4 else ir.DoubleType()
-        self.vector_type = ir.VectorType(self.scalar_type, self.lanes)
+        self.use_registers(1)
         self.module = module
         function = ir.Function(self.module, ir.FunctionType(VOID, [I64] * arity), name)
         function.attributes.add("nounwind")
@@ -131,6 +129,12 @@ class Emitter:
         self.builder = ir.IRBuilder(function.append_basic_block())
         self._slots.position_before(self._slots.branch(self.builder.block))
         self.arguments = [Int(self.builder, argument) for argument in function.args]
+
+    def use_registers(self, count: int) -> None:
+        """Make each vector span several registers, whose chains of instructions then overlap."""
+        self.vector_bytes = count * self.target.vector_bytes
+        self.lanes = self.vector_bytes // self.itemsize
+        self.vector_type = ir.VectorType(self.scalar_type, self.lanes)
 
     # Values
 
@@ -162,6 +166,12 @@ class Emitter:
         """a[0], b[0], a[1], b[1] and so on, in two vectors."""
         order = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
         return [self.shuffle(a, b, half) for half in (order[: self.lanes], order[self.lanes :])]
+
+    def folded(self, x: Real, combine: Callable[[Real, Real], Real]) -> Real:
+        """All the lanes combined, in every lane."""
+        for level in range(self.lanes.bit_length() - 1):
+            x = combine(x, self.shuffle(x, x, [lane ^ (1 << level) for lane in range(self.lanes)]))
+        return x
 
     def bits(self, x: Real) -> Int:
         integers = ir.VectorType(ir.IntType(8 * self.itemsize), self.lanes)
@@ -212,9 +222,8 @@ class Emitter:
         )
 
     def load(self, address: Int, offset: Word = 0) -> Real:
-        return Real(
-            self.builder, self.builder.load(self.pointer(address, offset), typ=self.vector_type)
-        )
+        pointer, alignment = self.pointer(address, offset), self.target.vector_bytes
+        return Real(self.builder, self.builder.load(pointer, align=alignment, typ=self.vector_type))
 
     def load_repeated(self, address: Int, offset: Word, count: int) -> Real:
         """`count` numbers, repeated across a vector."""
@@ -228,7 +237,9 @@ class Emitter:
         return Real(self.builder, self.builder.load(pointer, align=1, typ=type or self.vector_type))
 
     def store(self, value: Value, address: Int, offset: Word = 0) -> None:
-        self.builder.store(value.ir, self.pointer(address, offset))
+        is_wide = value.ir.type == self.vector_type
+        alignment = self.target.vector_bytes if is_wide else None
+        self.builder.store(value.ir, self.pointer(address, offset), alignment)
 
     def prefetch(self, address: Int, offset: Word = 0, level: int = 1) -> None:
         """Ask for a cache line. Any address is safe."""
@@ -243,6 +254,10 @@ class Emitter:
         for index, word in enumerate(words):
             self.store(self.word(word), address, index * WORD)
         return address
+
+    def aligned_on_stack(self, vectors: int) -> Int:
+        slot = self.stack_slot(ir.ArrayType(self.vector_type, vectors))
+        return Int(self.builder, self.builder.ptrtoint(slot, I64))
 
     # Control
 

@@ -45,21 +45,22 @@ class InputCopy:
 
     def command(self, linker: Linker) -> Closure:
         buffer = self.buffer
-        return linker.closure(copy_samples, self._source, buffer.view(), *buffer.type[1:])
+        sizes = *buffer.type[1:], buffer.row_bytes
+        return linker.closure(copy_samples, self._source, buffer.view(), *sizes)
 
 
 def copy_samples(
-    e: Emitter, call: Int, /, cell: Int, rows: View, positions: Int, width: Int
+    e: Emitter, call: Int, /, cell: Int, rows: View, positions: Int, width: Int, row_bytes: Int
 ) -> None:
     context, array, size = Context.load(e, call), e.load_word(cell), width * e.itemsize
     start, stop = (
         context.first + context.count * (context.part + end) // context.parts for end in (0, 1)
     )
-    with e.when(array.differs(0)), e.loop(start, stop) as row, e.loop(0, positions) as position:
-        source = e.load_word(array + _DATA_FIELD) + (row * positions + position) * size
-        panel = e.variable(rows.at(position=position, row=row))
-        with e.loop(0, size, rows.row) as first:
-            theirs, length = source + first, (size - first).at_most(rows.row)
+    with e.when(array.differs(0)), e.loop(start * positions, stop * positions) as row:
+        source = e.load_word(array + _DATA_FIELD) + row * size
+        panel = e.variable(rows.address + row * row_bytes)
+        with e.loop(0, size, row_bytes) as first:
+            theirs, length = source + first, (size - first).at_most(row_bytes)
             whole = length & -e.vector_bytes
             with e.loop(0, whole, e.vector_bytes) as offset:
                 e.store(e.load_unaligned(theirs, offset), panel.value, offset)

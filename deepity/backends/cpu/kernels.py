@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 
 from deepity.backends.cpu import (
-    bfloat16,
     depthwise,
     dots,
     elementwise,
+    integers,
     lookups,
     moves,
     products,
     reductions,
     sample_products,
+    segments,
+    winograd,
 )
-from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Grid
+from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, Grid
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer
 from deepity.backends.cpu.threads import Cost
 from deepity.backends.cpu.tiles import tiles
 from deepity.compiler.ir.node import Kind, Node, Op
+from deepity.compiler.ir.tables import Window
 from deepity.compiler.plan.fusion import Kernel
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace import structured as st
 from deepity.compiler.trace.elementwise import Elementwise
 
 WEIGHT_BLOCK_BYTES = 32 * 1024  # of a product's weights, summed in one pass
+CHUNK_ROWS = 128
+LEAST_TILES = 4  # that a product's weights serve, each time that they are fetched
 _REDUCTIONS: dict[Op, str] = {
     **{st.sum_columns: "sum", st.max_columns: "max"},
     **{st.sum_pool: "sum", st.max_pool: "max", st.argmax_pool: "argmax", st.unpool: "unpool"},
@@ -37,96 +43,88 @@ _REDUCTIONS: dict[Op, str] = {
 
 
 class KernelBinder:
-    """The `avoided` transposes are never made: their products read the original."""
+    """The `avoided` copies of weights are never made: their products read the original."""
 
     def __init__(
-        self, linker: Linker, plan: Plan, buffers: Mapping[Node, Buffer], avoided: frozenset[Node]
+        self,
+        linker: Linker,
+        plan: Plan,
+        buffers: Mapping[Node, Buffer],
+        avoided: frozenset[Node],
+        threads: int,
     ) -> None:
         self.linker = linker
         self.plan = plan
         self.buffers = buffers
         self.avoided = avoided
+        # Layers of one shape share their tables.
+        self._parts, self._runs_of = cache(segments.parts_of), cache(segments.runs_of)
+        self._tap_sets = cache(lambda window: len(np.unique(segments.tap_sets(window))))
+        self._rooms = winograd.Rooms(threads)
 
     def buffer(self, value: Node) -> Buffer:
-        return self.buffers[value.args[0] if value in self.avoided else self.plan.home(value)]
+        return self.buffers[self.plan.home(value.args[0] if value in self.avoided else value)]
 
     def command(self, kernel: Kernel) -> Closure:
         closure, anchor = self.linker.closure, kernel.anchor
         if anchor is None:
-            grid = self._grid(kernel, positions=1)
-            return closure(elementwise.only_epilogue, grid)
-        x, y = self.buffer(kernel.inputs[0]), self.buffer(kernel.inputs[-1])
-        framed = int(kernel.inputs[0].type.kind == Kind.FRAMES)
-        how = _REDUCTIONS.get(anchor.op.base)
+            return closure(elementwise.only_epilogue, self._grid(kernel))
+        x, y = self.buffer(kernel.inputs[0]), self.buffer(kernel.inputs[:2][-1])
+        views, framed = (x.view(), y.view()), int(x.type.kind == Kind.FRAMES)
+        how, registers = _REDUCTIONS.get(anchor.op.base), self._registers(kernel)
+        fields: tuple[object, ...]
         match kernel.op:
-            case st.product if kernel.inputs[1] in self.avoided:
-                strides = kernel.type.width * y.view().position, y.view().panel
-                segments = products.product_segments(x, anchor.window, *strides)
-                return closure(dots.dots, self._grid(kernel), x.view(), y.view(), segments)
+            case st.product if winograd.is_used(anchor, self.avoided):
+                return self._winograd(kernel, anchor.window, x, self.buffer(kernel.inputs[2]))
             case st.product:
-                row_bytes = y.array.strides[-2]
-                strides = x.type.width * row_bytes, x.columns * row_bytes
-                segments = products.product_segments(x, anchor.window, *strides)
-                segment_bytes = min(x.columns, x.type.width) * row_bytes
-                depth = max(1, WEIGHT_BLOCK_BYTES // segment_bytes)
-                tile_rows = self._heights(kernel)[0]
-                grid = self._grid(kernel, chunk_rows=MAX_CHUNK_ROWS // tile_rows * tile_rows)
-                return closure(
-                    products.product,
-                    grid,
-                    x.view(),
-                    y.view(),
-                    segments,
-                    depth,
-                    depth * segment_bytes,
-                    tile_rows,
-                    self._tiles(kernel),
-                )
+                return self._product(kernel, anchor.window, x, y)
+            case winograd.transformed_weights:
+                grid = self._grid(kernel, winograd.FREQUENCIES)
+                weights = x.view(grid.positions)
+                return closure(winograd.transform_weights, grid, weights, winograd.shares(x))
             case st.outer:
-                grid = self._grid(kernel, anchor.taps, x.columns)
-                segments = products.outer_segments(x, y, anchor.window)
-                return closure(
-                    products.outer, grid, x.view(), y.view(), segments, framed, self._tiles(kernel)
-                )
+                grid = self._grid(kernel, anchor.taps, (1, x.columns))
+                runs, columns = self._runs(anchor.window, x, y), np.arange(x.columns)
+                rows = segments.table(columns * x.array.itemsize, columns * y.row_bytes)
+                tiles = self._tiles(kernel, runs.y_step)
+                return closure(products.outer, grid, *views, runs, rows, framed, tiles)
             case st.sample_product | st.sample_outer:
-                return self._sample_product(kernel, x, y, anchor.taps)
+                left = sample_products.left_operand(x, y, anchor.taps, kernel.op is st.sample_outer)
+                grid = self._grid(kernel, chunk=self._tiled_chunk(kernel))
+                terms, tiles = y.type.positions // anchor.taps, self._tiles(kernel, y.row_bytes)
+                return closure(sample_products.sample_product, grid, *views, left, terms, tiles)
             case st.depthwise:
-                grid, table = self._grid(kernel), anchor.window.table.array.astype(np.int64)
-                return closure(depthwise.depthwise, grid, x.view(), y.view(), table, anchor.taps)
+                fields = self._grid(kernel), *views, anchor.window.table.array.astype(np.int64)
+                return closure(depthwise.depthwise, *fields, anchor.taps, registers=registers)
             case st.depthwise_outer:
-                grid, segments = self._grid(kernel), products.outer_segments(x, y, anchor.window)
-                return closure(
-                    depthwise.depthwise_outer, grid, x.view(), y.view(), segments, framed
-                )
+                grid, runs = self._grid(kernel, anchor.taps), self._runs(anchor.window, x, y)
+                return closure(depthwise.depthwise_outer, grid, *views, runs, framed)
             case st.gather:
-                grid = self._grid(kernel)
-                return closure(lookups.gather, grid, x.view(), y.view(), y.type.positions)
+                return closure(lookups.gather, self._grid(kernel), *views, y.type.positions)
             case st.scatter_add:
-                grid = self._grid(kernel, positions=1)
-                return closure(
-                    lookups.scatter_add, grid, x.view(), y.view(), x.type.positions, framed
-                )
+                grid = self._grid(kernel)
+                return closure(lookups.scatter_add, grid, *views, x.type.positions, framed)
             case st.transpose:
-                grid = self._grid(kernel, anchor.taps, x.columns)
+                grid = self._grid(kernel, anchor.taps, (1, x.columns))
                 return closure(moves.transpose, grid, x.view(kernel.type.width))
             case st.take:
                 offsets, width = moves.take_offsets(anchor.table, x), kernel.type.width
                 grid = self._grid(kernel)
                 return closure(moves.take, grid, x.view(), width, offsets, offsets.shape[1])
-            case bfloat16.PACK:
-                sources = bfloat16.pack_sources(anchor, x, self._result(kernel))
-                return closure(bfloat16.pack, self._grid(kernel), x.view(), *sources)
+            case integers.packed:
+                fields = self._grid(kernel), *views, x.type.width, integers.vector_offsets(x)
+                return closure(integers.pack, *fields)
+            case integers.lengths:
+                fields = self._grid(kernel), x.view(), x.type.width, integers.vector_offsets(x)
+                return closure(integers.measure, *fields)
             case st.sum_batch:
                 return closure(reductions.sum_batch, self._grid(kernel), x.view(), framed)
             case st.sum_columns | st.max_columns:
-                grid = self._grid(kernel)
-                return closure(
-                    reductions.reduce_columns, grid, x.view(), x.type.width, x.columns, how=how
-                )
+                fields = self._grid(kernel), x.view(), x.type.width, x.columns
+                return closure(reductions.reduce_columns, *fields, how=how)
         table = anchor.table.array.astype(np.int64)
-        return closure(
-            reductions.pool, self._grid(kernel), x.view(), y.view(), table, table.shape[1], how=how
-        )
+        fields = self._grid(kernel), *views, table, table.shape[1]
+        return closure(reductions.pool, *fields, how=how, registers=registers)
 
     def cost(self, kernel: Kernel) -> Cost:
         """A rough count of cycles, to decide what is worth a second thread."""
@@ -140,7 +138,7 @@ class KernelBinder:
         if kernel.op is st.product:
             work = vectors * anchor.taps * x.width
             # Fetching the weights once takes about as long as six rows of arithmetic.
-            return Cost(fixed=3 * work, per_sample=own + work // 2)
+            return Cost(fixed=3 * work // kernel.type.positions, per_sample=own + work // 2)
         if kernel.op in (st.outer, st.depthwise_outer):
             work = vectors * kernel.inputs[1].type.positions // 2
         elif kernel.op in (st.sample_product, st.sample_outer):
@@ -157,35 +155,61 @@ class KernelBinder:
             return Cost(per_sample=own + work)
         return Cost(own, per_sample_step=work) if x.kind == Kind.FRAMES else Cost(own, work)
 
-    def _sample_product(self, kernel: Kernel, a: Buffer, b: Buffer, heads: int) -> Closure:
-        left = sample_products.left_operand(a, b, heads, kernel.op is st.sample_outer)
-        row_bytes = self._result(kernel).array.strides[-2]
-        samples = SCRATCH_BYTES // (left.block_rows * row_bytes)
-        grid = self._grid(kernel, chunk_rows=samples)
-        return self.linker.closure(
-            sample_products.sample_product,
-            grid._replace(epilogue=grid.epilogue or self._epilogue(kernel, 0)),
-            a.view(),
-            b.view(),
-            left,
-            kernel.type.positions // heads,
-            b.type.positions // heads,
-            self._tiles(kernel, samples * row_bytes, b.array.strides[2]),
+    def _product(self, kernel: Kernel, window: Window, x: Buffer, y: Buffer) -> Closure:
+        closure, tile_rows = self.linker.closure, self._heights(kernel)[0]
+        # Where few positions have the same taps, a tile's rows must come from many samples.
+        samples = LEAST_TILES * tile_rows * self._tap_sets(window) // window.outputs
+        grid = self._grid(kernel, chunk=self._tiled_chunk(kernel, samples))
+        sample_bytes = (
+            grid.chunk_positions * grid.row_bytes if grid.epilogue else grid.result.sample
         )
+        is_avoided = kernel.inputs[1] in self.avoided
+        if is_avoided:
+            strides = kernel.type.width * y.view().position, y.view().panel
+        else:
+            strides = x.type.width * y.row_bytes, x.columns * y.row_bytes
+        parts = self._parts(
+            window,
+            x.view()._replace(address=0),
+            (x.type.width, x.columns),
+            strides,
+            (grid.chunk_samples, grid.chunk_positions),
+            (sample_bytes, grid.row_bytes),
+        )
+        if is_avoided:
+            return closure(dots.dots, grid, x.view(), y.view(), parts)
+        segment_bytes = min(x.columns, x.type.width) * y.row_bytes
+        depth = max(1, WEIGHT_BLOCK_BYTES // segment_bytes)
+        passes = depth, depth * segment_bytes, tile_rows, self._tiles(kernel, y.row_bytes)
+        return closure(products.product, grid, x.view(), y.view(), parts, *passes)
+
+    def _winograd(self, kernel: Kernel, window: Window, x: Buffer, weights: Buffer) -> Closure:
+        grid = self._grid(kernel)
+        return self.linker.closure(
+            winograd.convolve,
+            grid._replace(epilogue=grid.epilogue or self._epilogue(kernel, 0)),
+            x.view(),
+            weights.view(x.type.width),
+            winograd.tiling(window, x, weights, self._rooms),
+            self._tiles(kernel, weights.row_bytes),
+        )
+
+    def _runs(self, window: Window, x: Buffer, y: Buffer) -> segments.Runs:
+        return self._runs_of(window, *(each.view()._replace(address=0) for each in (x, y)))
 
     def _result(self, kernel: Kernel) -> Buffer:
         return self.buffers[next(iter(kernel.stores))]
 
-    def _tiles(self, kernel: Kernel, *strides: int) -> Closure:
+    def _tiles(self, kernel: Kernel, b_step: int) -> Closure:
         x = kernel.reads[0]
         return self.linker.closure(
             tiles,
-            *strides,
+            b_step,
             vectors=self._result(kernel).vectors,
             heights=self._heights(kernel),
             terms=self._terms(kernel),
-            packed=bool(kernel.packed),
-            fetch_both=x.type.kind == Kind.FRAMES,
+            packed=_is_integer(kernel),
+            fetch_both=kernel.op is st.outer and x.type[:2] != (Kind.BATCH, 1),
         )
 
     def _heights(self, kernel: Kernel) -> tuple[int, ...]:
@@ -202,28 +226,50 @@ class KernelBinder:
     def _terms(self, kernel: Kernel) -> int:
         """Only in a product with weights does loading two neighbouring terms at once pay."""
         is_narrow = self._result(kernel).vectors == 1
-        return 2 if is_narrow and kernel.op is st.product else 1
+        return 2 if is_narrow and kernel.anchor and kernel.anchor.op is st.product else 1
 
-    def _grid(self, kernel: Kernel, positions: int | None = None, chunk_rows: int = 64) -> Grid:
-        """A shared result's rows are cut into `positions` groups; by default, one for each row."""
-        result = self._result(kernel)
-        if kernel.type.kind == Kind.BATCH or positions is None:
-            positions = kernel.type.positions
-        is_shared = kernel.type.kind == Kind.SHARED
-        rows, row_bytes = is_shared * kernel.type.positions // positions, result.array.strides[-2]
-        shape = result.panels, positions, int(is_shared), rows, chunk_rows, row_bytes
-        grid = Grid(*shape, epilogue=0, result=result.view(rows))
+    def _registers(self, kernel: Kernel) -> int:
+        return self.linker.jit.target.registers_at_once(self._result(kernel).vectors)
+
+    def _tiled_chunk(self, kernel: Kernel, least_samples: int = 1) -> tuple[int, int]:
+        """The samples and the positions of a chunk that whole tiles cover."""
+        tile_rows, positions = self._heights(kernel)[0], kernel.type.positions
+        samples = max(1, least_samples, MAX_CHUNK_ROWS // positions)
+        if samples >= tile_rows:
+            samples -= samples % tile_rows
+        most = MAX_CHUNK_ROWS * (1 + (samples > 1)) // samples
+        if most < positions:
+            most = most // tile_rows * tile_rows or most
+        return samples, min(most, positions)
+
+    def _grid(self, kernel: Kernel, blocks: int = 1, chunk: tuple[int, int] | None = None) -> Grid:
+        """A shared result's rows are cut into `blocks`. A `chunk` is its samples and positions."""
+        result, positions = self._result(kernel), kernel.type.positions // blocks
+        blocks *= kernel.type.kind == Kind.SHARED
+        if chunk is None:
+            chunk = 1 if blocks else max(1, CHUNK_ROWS // positions), min(positions, CHUNK_ROWS)
+        block_rows = positions if blocks else 0
         # A transpose writes whole blocks of rows, which must not run past the last.
-        overruns = kernel.op is st.transpose and rows % result.lanes
-        if not (kernel.nodes or overruns) and len(kernel.stores) == 1:
-            return grid
-        return grid._replace(epilogue=self._epilogue(kernel, rows))
+        overruns = kernel.op is st.transpose and positions % result.lanes
+        is_finished = not (kernel.nodes or overruns or _is_integer(kernel))
+        is_finished &= len(kernel.stores) == 1
+        return Grid(
+            *(result.panels, blocks, positions, *chunk, result.row_bytes),
+            epilogue=0 if is_finished else self._epilogue(kernel, block_rows),
+            is_one_run=int(chunk[1] == positions and elementwise.is_one_run(kernel)),
+            result=result.view(block_rows),
+        )
 
-    def _epilogue(self, kernel: Kernel, rows: int) -> Closure:
+    def _epilogue(self, kernel: Kernel, block_rows: int) -> Closure:
         return self.linker.closure(
             elementwise.epilogue,
-            self._result(kernel).array.strides[-2],
-            tuple(self.buffer(x).view(rows) for x in kernel.operands),
-            tuple(self.buffers[buffer].view(rows) for buffer in kernel.stores),
+            self._result(kernel).row_bytes,
+            tuple(self.buffer(x).view(block_rows) for x in kernel.operands),
+            tuple(self.buffers[buffer].view(block_rows) for buffer in kernel.stores),
             formula=elementwise.formula_of(kernel),
+            registers=self._registers(kernel),
         )
+
+
+def _is_integer(kernel: Kernel) -> bool:
+    return kernel.anchor is not None and kernel.anchor.op is integers.integer_product

@@ -1,12 +1,13 @@
-"""How values lie in memory: as (frames, panels, positions, samples, the panel's columns).
+"""How values lie in memory: as (frames, panels, samples, positions, the panel's columns).
 
 A panel is a strip of columns as wide as a tile of accumulators. Weights are therefore always
-packed for products, and a convolution is a sum of dense products over neighbouring positions.
+packed for products. A row is one position of one sample, and a sample's rows lie together.
 Columns past the width hold rubbish, which no kernel lets into a result.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -19,9 +20,12 @@ from deepity.compiler.ir.node import Kind, Node, Type
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace.structured import outer, product, take
 
-CACHE_LINE = 64
+CACHE_LINE, PAGE = 64, 4096
+SPARE_ROWS = 7  # between panels that would otherwise fall in the same cache sets
 WIDEST_PANEL = 80  # elements
 ONE = Sizes(1, 1)
+
+_starts = itertools.count(0, 25 * CACHE_LINE)
 
 
 class View(NamedTuple):
@@ -30,17 +34,19 @@ class View(NamedTuple):
     address: Any
     frame: Any
     panel: Any
+    sample: Any
     position: Any
-    row: Any
 
-    def at(self, frame: Any = 0, panel: Any = 0, position: Any = 0, row: Any = 0) -> Any:
-        offset = frame * self.frame + panel * self.panel + position * self.position
-        return self.address + offset + row * self.row
+    def at(self, frame: Any = 0, panel: Any = 0, sample: Any = 0, position: Any = 0) -> Any:
+        offset = frame * self.frame + panel * self.panel + sample * self.sample
+        return self.address + offset + position * self.position
 
 
 def aligned_zeros(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    raw = np.zeros(count + CACHE_LINE // dtype.itemsize, dtype)
-    skip = -raw.ctypes.data % CACHE_LINE // dtype.itemsize
+    """Large arrays start at different places in a page, so as not to compete for cache sets."""
+    span = PAGE if count * dtype.itemsize >= 4 * PAGE else CACHE_LINE
+    raw = np.zeros(count + span // dtype.itemsize, dtype)
+    skip = (next(_starts) - raw.ctypes.data) % span // dtype.itemsize
     return raw[skip : skip + count]
 
 
@@ -50,9 +56,8 @@ def storage_shape(
     lanes = target.vector_bytes // dtype.itemsize
     columns = lanes * target.panel_vectors(math.ceil(type.width / lanes)) if padded else type.width
     frames = sizes.steps if type.kind == Kind.FRAMES else 1
-    # An odd number of samples keeps neighbouring positions out of the same cache sets.
-    samples = 1 if type.kind == Kind.SHARED else sizes.batch | (type.positions > 1)
-    return frames, math.ceil(type.width / columns), type.positions, samples, columns
+    samples = 1 if type.kind == Kind.SHARED else sizes.batch
+    return frames, math.ceil(type.width / columns), samples, type.positions, columns
 
 
 def unpadded(plan: Plan, lanes: int) -> set[Node]:
@@ -85,30 +90,35 @@ class Buffer:
         self.type = type
         self.lanes = lanes = target.vector_bytes // dtype.itemsize
         shape = storage_shape(type, target, dtype, sizes, padded)
-        _, self.panels, _, _, self.columns = shape
+        frames, self.panels, samples, positions, self.columns = shape
         self.vectors = math.ceil(self.columns / lanes)
+        self.row_bytes = self.columns * dtype.itemsize
+        is_shared, rows = type.kind == Kind.SHARED, samples * positions
+        is_spaced = not is_shared and self.panels > 1 and rows * self.row_bytes % (PAGE // 4) == 0
+        spaced = frames, self.panels, rows + SPARE_ROWS * is_spaced, self.columns
         # A transpose reads whole blocks, so up to a panel's width of rows past the last.
-        slack = (
-            WIDEST_PANEL * self.columns
-            if type.kind == Kind.SHARED and type.positions > 1
-            else lanes
+        slack = WIDEST_PANEL * self.columns if is_shared and positions > 1 else lanes
+        size = math.prod(spaced)
+        memory = aligned_zeros(size + slack, dtype)
+        self.array = memory[:size].reshape(spaced)[:, :, :rows].reshape(shape)
+        self.address: int = memory.ctypes.data
+        panel = spaced[2] * self.row_bytes
+        self._view = View(
+            self.address,
+            self.panels * panel * (type.kind == Kind.FRAMES),
+            panel * (type.width > 1),
+            positions * self.row_bytes * (not is_shared),
+            self.row_bytes * (positions > 1),
         )
-        size = math.prod(shape)
-        self.array = aligned_zeros(size + slack, dtype)[:size].reshape(shape)
-        self.address: int = self.array.ctypes.data
 
-    def view(self, rows_per_position: int | None = None) -> View:
-        """Strides for a kernel over the batch; or, for a kernel over a shared matrix, strides
-        that treat each group of `rows_per_position` rows as one position."""
-        frame, panel, position, row, _ = self.array.strides
-        kind, positions, width = self.type
-        frame *= kind == Kind.FRAMES
-        panel *= width > 1
-        position *= positions > 1
-        if kind == Kind.SHARED:
-            row = position if rows_per_position else 0
-            position *= rows_per_position or 1
-        return View(self.address, frame, panel, position, row)
+    def view(self, block_rows: int = 0) -> View:
+        """In a kernel over a shared matrix, its blocks of `block_rows` rows stand for samples."""
+        view = self._view
+        return view._replace(sample=block_rows * view.position) if block_rows else view
+
+    @property
+    def sample_bytes(self) -> int:
+        return self.panels * self.type.positions * self.row_bytes
 
 
 class Plain:
@@ -120,7 +130,7 @@ class Plain:
         leading, self.shape = sizes.leading(buffer.type), sizes.plain(buffer.type)
         self.dtype = buffer.array.dtype
         frames, samples = (1, 1, *leading)[-2:]
-        ours = buffer.array[:frames, :, :, :samples].transpose(0, 3, 2, 1, 4)
+        ours = buffer.array[:frames, :, :samples].transpose(0, 2, 3, 1, 4)
         self._matrices = frames, samples, positions, width
         full, left = divmod(width, buffer.columns)
         self._full_panels, self._last_panel = ours[..., :full, :], ours[..., -1, :left]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk
+from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk, each_row
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.reductions import in_passes, sample_blocks
@@ -10,13 +10,11 @@ from deepity.backends.cpu.reductions import in_passes, sample_blocks
 
 def gather(e: Emitter, call: Int, /, grid: Grid, tokens: View, table: View, count: Int) -> None:
     context = Context.load(e, call)
-    with each_chunk(e, context, grid) as chunk, e.loop(0, chunk.rows) as row:
-        address = tokens.at(context.step, 0, chunk.position, chunk.row + row)
-        token = e.index_below(count, e.load_scalar(address))
-        source = table.at(0, chunk.panel, token.at_least(0))
+    with each_row(e, context, grid) as (panel, sample, position, row):
+        token = e.index_below(count, e.load_scalar(tokens.at(context.step, 0, sample, position)))
+        source = table.at(0, panel, 0, token.at_least(0))
         with e.loop(0, grid.row_bytes, e.vector_bytes) as column:
-            values = (token >= 0).select(e.load(source, column), float("nan"))
-            e.store(values, chunk.tile, row * grid.row_bytes + column)
+            e.store((token >= 0).select(e.load(source, column), float("nan")), row, column)
 
 
 def scatter_add(
@@ -25,7 +23,7 @@ def scatter_add(
     """Each chunk of the table looks through every token, so no two threads write one row."""
     context = Context.load(e, call)
     with each_chunk(e, context, grid) as chunk:
-        size = chunk.rows * grid.row_bytes
+        size = chunk.positions * grid.row_bytes
         with (
             in_passes(e, context, chunk.tile, size) as one_pass,
             sample_blocks(e, context, framed) as (frame, first, stop),
@@ -33,12 +31,10 @@ def scatter_add(
         ):
             with e.when(held.equals(0)):
                 clear(e, chunk.tile, size)
-            with e.loop(0, positions) as position, e.loop(first, stop) as sample:
-                token = e.load_scalar(tokens.at(frame, 0, position, sample))
-                row = e.index_below(chunk.row + chunk.rows, token) - chunk.row
-                source, total = (
-                    x.at(frame, chunk.panel, position, sample),
-                    chunk.tile + row * grid.row_bytes,
-                )
+            with e.loop(first, stop) as sample, e.loop(0, positions) as position:
+                token = e.load_scalar(tokens.at(frame, 0, sample, position))
+                row = e.index_below(chunk.position + chunk.positions, token) - chunk.position
+                source = x.at(frame, chunk.panel, sample, position)
+                total = chunk.tile + row * grid.row_bytes
                 with e.when(row >= 0), e.loop(0, grid.row_bytes, e.vector_bytes) as column:
                     e.store(e.load(total, column) + e.load(source, column), total, column)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -21,7 +22,8 @@ from deepity.compiler.plan.hazards import levels
 from deepity.compiler.plan.plan import Block, Plan
 from deepity.compiler.trace.structured import product
 
-BLOCK_SAMPLES = 144
+MOST_BLOCK_SAMPLES = 144
+WEIGHT_SHARE = 0.25  # of the memory that a block of samples reads, at the most
 # A thread that takes its own samples reads all the weights. These many repay that, for weights
 # that stay in its cache and for those that do not.
 SAMPLES_FOR_CACHED, SAMPLES_FOR_STREAMED = 4, 16
@@ -128,24 +130,40 @@ class Arranger:
     def _dispatched(self, work: _Work) -> Closure:
         command = self._sequence(work.commands, independent=work.split is Split.CHUNKS)
         if work.split is Split.SAMPLES:
-            command = self.closure(control.sample_blocks, command, BLOCK_SAMPLES)
+            command = self.closure(control.sample_blocks, command, _block_samples(work.reads))
         if not self.threaded or work.split is Split.WITHIN:
             return command
         return self.closure(fork, command, work.cost, LOCKS)
+
+
+def _block_samples(buffers: set[Buffer]) -> int:
+    """As few as repay reading the weights, or as many as stay in cache."""
+    weights = sum(x.sample_bytes for x in buffers if x.type.kind == Kind.SHARED)
+    each = sum(x.sample_bytes for x in buffers) - weights
+    wanted = max(CACHE_BYTES, weights / WEIGHT_SHARE) / max(1, each)
+    return min(MOST_BLOCK_SAMPLES, math.ceil(wanted))
+
+
+def splits_samples(batch: int, least: int, threads: int) -> bool:
+    """A few samples must also go evenly."""
+    return batch >= least and (batch % threads == 0 or batch >= SAMPLES_FOR_CACHED * threads)
 
 
 def least_split_samples(plan: Plan, buffers: Mapping[Node, Buffer], threads: int) -> int:
     """The batch from which threads divide the samples, and not each product's columns."""
     divisible: set[Buffer] = set()
     whole: set[Buffer] = set()
+    rows: dict[Buffer, int] = {}  # that each weight serves, in one sample
     for kernel in plan.kernels:
-        if kernel.op is product:
+        if kernel.anchor and kernel.op is product:
             weights = buffers[plan.home(kernel.inputs[1])]
+            rows[weights] = math.prod(kernel.anchor.window.slid)
             has_enough = weights.panels * kernel.type.positions >= threads
             (divisible if has_enough else whole).add(weights)
     spared, left = (sum(x.array.nbytes for x in each) for each in (divisible, whole))
+    served = sum(x.array.nbytes * count for x, count in rows.items())
     each = SAMPLES_FOR_STREAMED if spared > max(CACHE_BYTES, left) else SAMPLES_FOR_CACHED
-    return each * threads if threads > 1 else 0
+    return math.ceil(each * (spared + left) / max(1, served)) * threads if threads > 1 else 0
 
 
 def _of_variables_alone(plan: Plan) -> set[Kernel]:

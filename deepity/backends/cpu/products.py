@@ -1,69 +1,33 @@
-"""Matrix products: dense layers, convolutions and their gradients.
-
-Each is a sum over segments: runs of the summed axis that lie evenly spaced in both operands.
-"""
+"""Matrix products: dense layers, convolutions and their gradients."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from deepity.backends.cpu.chunks import Context, Grid, each_chunk
+from deepity.backends.cpu.chunks import Chunk, Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
-from deepity.backends.cpu.layout import CACHE_LINE, Buffer, View
+from deepity.backends.cpu.layout import CACHE_LINE, View
 from deepity.backends.cpu.reductions import in_passes, sample_blocks
-from deepity.backends.cpu.tiles import SEGMENT_BYTES
-from deepity.compiler.ir.tables import Window
-
-UNLIMITED = 2**40
-OUTER_DEPTH = 128  # samples summed in one pass, so that their rows stay in the nearest cache
-
-
-class Segments(NamedTuple):
-    """A position of the result sums `table[starts[position]:starts[position + 1]]`."""
-
-    starts: Any
-    table: Any
+from deepity.backends.cpu.segments import (
+    OUTER_DEPTH,
+    PART_BYTES,
+    SEGMENT_BYTES,
+    UNLIMITED,
+    Parts,
+    Runs,
+)
 
 
-def product_segments(x: Buffer, window: Window, tap_bytes: int, panel_bytes: int) -> Segments:
-    """For each output position, one segment for each tap and panel of its input.
-
-    The weights for the next tap, and for the next panel, lie these many bytes further on.
-    """
-    positions, taps, sources = window.links
-    panels, view = np.arange(x.panels), x.view()
-    return _segments(
-        np.bincount(positions, minlength=window.outputs) * x.panels,
-        sources[:, None] * view.position + panels * view.panel,
-        taps[:, None] * tap_bytes + panels * panel_bytes,
-        np.minimum(x.columns, x.type.width - panels * x.columns),
-    )
-
-
-def outer_segments(x: Buffer, y: Buffer, window: Window) -> Segments:
-    """For each tap, one segment of samples for each pair of positions that it joins."""
-    positions, taps, sources = window.links
-    order = np.argsort(taps, kind="stable")
-    return _segments(
-        np.bincount(taps, minlength=window.taps),
-        sources[order] * x.view().position,
-        positions[order] * y.view().position,
-        np.array(UNLIMITED),
-    )
-
-
-def _segments(counts: NDArray[Any], *columns: NDArray[Any]) -> Segments:
-    starts = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=starts[1:])
-    # A spare segment at the end is there to be read by a last position that has none.
-    table = np.zeros((starts[-1] + 1, 3), np.int64)
-    listed = table[:-1].reshape(*columns[0].shape, 3)
-    for index, column in enumerate(columns):
-        listed[..., index] = column
-    return Segments(starts, table)
+@contextmanager
+def each_part(e: Emitter, chunk: Chunk, parts: Parts) -> Iterator[tuple[Int, Int, Int, Int]]:
+    """The address and the count of its segments, and of its rows."""
+    with e.loop(*(e.load_word(parts.starts, chunk.number + end) for end in (0, 1))) as index:
+        segments, count, rows, each = (
+            e.load_word(parts.parts + index * PART_BYTES, field) for field in range(4)
+        )
+        yield segments, count, rows, each * chunk.samples
 
 
 def product(
@@ -73,7 +37,7 @@ def product(
     grid: Grid,
     x: View,
     weights: View,
-    segments: Segments,
+    parts: Parts,
     depth: Int,
     depth_bytes: Int,
     tile_rows: Int,
@@ -81,19 +45,63 @@ def product(
 ) -> None:
     """`depth` segments are summed in each pass, so that their weights stay in cache."""
     context = Context.load(e, call)
-    with each_chunk(e, context, grid) as chunk:
-        start, stop = (e.load_word(segments.starts, chunk.position + end) for end in (0, 1))
-        a = x.at(context.step, row=chunk.row), x.row, e.itemsize
+    with (
+        each_chunk(e, context, grid) as chunk,
+        each_part(e, chunk, parts) as (segments, count, *rows),
+    ):
+        a, b = x.at(context.step, sample=chunk.sample), weights.at(panel=chunk.panel)
         # The next pass's weights arrive evenly over this one's tiles.
-        pace = (grid.row_bytes * tile_rows // chunk.rows + 1).at_most(CACHE_LINE)
+        pace = (grid.row_bytes * tile_rows // rows[1] + 1).at_most(CACHE_LINE)
         # A position with no segments still takes one pass, which writes its zeros.
-        with e.loop(start, stop.at_least(start + 1), depth) as first:
-            listed = segments.table + first * SEGMENT_BYTES, (stop - first).at_most(depth)
-            b = weights.at(panel=chunk.panel)
+        with e.loop(0, count.at_least(1), depth) as first:
+            listed = segments + first * SEGMENT_BYTES, (count - first).at_most(depth)
             ahead = b + e.load_word(listed[0], 1) + depth_bytes, 0, pace
-            e.invoke(
-                tiles, chunk.tile, first - start, chunk.rows, *a, b, *listed, UNLIMITED, *ahead
-            )
+            e.invoke(tiles, chunk.tile, first, *rows, a, e.itemsize, b, *listed, UNLIMITED, *ahead)
+
+
+class Pass(NamedTuple):
+    held: Int  # how many passes the tile already holds
+    frame: Int
+    sample: Int
+    segments: Int
+    count: Int  # type: ignore[assignment]
+    longest: Int
+    x_ahead: Int  # the bytes from this sample to where the next pass starts
+    y_ahead: Int
+
+
+@contextmanager
+def each_pass(
+    e: Emitter,
+    context: Context,
+    grid: Grid,
+    chunk: Chunk,
+    x: View,
+    y: View,
+    runs: Runs,
+    framed: Int,
+) -> Iterator[Pass]:
+    """All that one tap's gradient sums, a cache's worth at a time."""
+    is_within = runs.length > 0
+    depth = (OUTER_DEPTH // is_within.select(runs.length, context.count)).at_least(1)
+    start, stop = (e.load_word(runs.starts, chunk.sample + end) for end in (0, 1))
+    together = is_within.select(e.word(1), OUTER_DEPTH)
+    with (
+        in_passes(e, context, chunk.tile, chunk.positions * grid.row_bytes) as one_pass,
+        sample_blocks(e, context, framed, together) as (frame, sample, last),
+        e.loop(start, stop, depth) as first,
+        one_pass() as held,
+    ):
+        listed = runs.segments + first * SEGMENT_BYTES, (stop - first).at_most(depth)
+        has_more = first + depth < stop
+        following = runs.segments + has_more.select(first + depth, start) * SEGMENT_BYTES
+        ahead = (
+            e.load_word(following, field)
+            + has_more.select(e.word(0), is_within.select(view.sample, view.frame))
+            for field, view in enumerate((x, y))
+        )
+        longest = is_within.select(runs.length, last - sample)
+        yield Pass(held, frame, sample, *listed, longest, *ahead)
 
 
 def outer(
@@ -103,24 +111,19 @@ def outer(
     grid: Grid,
     x: View,
     y: View,
-    segments: Segments,
+    runs: Runs,
+    rows: Int,
     framed: Int,
     tiles: Int,
 ) -> None:
-    """A chunk's rows are the columns of one panel of `x`; its position is the tap."""
+    """A chunk's rows are the columns of one panel of `x`; its sample is the tap."""
     context = Context.load(e, call)
-    depth = (OUTER_DEPTH // context.count).at_least(1)
-    with each_chunk(e, context, grid) as chunk:
-        start, stop = (e.load_word(segments.starts, chunk.position + end) for end in (0, 1))
-        with (
-            in_passes(e, context, chunk.tile, chunk.rows * grid.row_bytes) as one_pass,
-            sample_blocks(e, context, framed, OUTER_DEPTH) as (frame, sample, last),
-            e.loop(start, stop, depth) as first,
-            one_pass() as held,
-        ):
-            a = x.at(frame, chunk.number, row=sample), e.itemsize, x.row
-            b = y.at(frame, chunk.panel, row=sample)
-            listed = segments.table + first * SEGMENT_BYTES, (stop - first).at_most(depth)
-            # A loop's records outgrow the cache, so the next frames are fetched meanwhile.
-            ahead = a[0] + x.frame, b + y.frame, framed * (CACHE_LINE // 2)
-            e.invoke(tiles, chunk.tile, held, chunk.rows, *a, b, *listed, last - sample, *ahead)
+    with (
+        each_chunk(e, context, grid) as chunk,
+        each_pass(e, context, grid, chunk, x, y, runs, framed) as one,
+    ):
+        a, b = x.at(one.frame, chunk.number, one.sample), y.at(one.frame, chunk.panel, one.sample)
+        # Images, and a loop's records, outgrow the cache, so the next pass is fetched meanwhile.
+        ahead = a + one.x_ahead, b + one.y_ahead, CACHE_LINE // 2
+        operands = a, runs.x_step, b, one.segments, one.count, one.longest
+        e.invoke(tiles, chunk.tile, one.held, rows, chunk.positions, *operands, *ahead)

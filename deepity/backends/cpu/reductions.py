@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
-from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, Grid, clear, each_chunk
-from deepity.backends.cpu.emitter import Emitter, Int, Real
+from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, Grid, clear, each_chunk, each_row
+from deepity.backends.cpu.emitter import Emitter, Int, Real, Word
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.vector_math import larger
 
-SUM_BLOCK = 64  # samples
+SUM_BLOCK = 64  # samples, or positions
 MOST_PASSES = 16
+ROWS_AT_ONCE = 4
 _IDENTITY = {"sum": 0.0, "unpool": 0.0, "max": -math.inf, "argmax": -math.inf}
 
 
@@ -23,29 +25,33 @@ def _combined(how: str, a: Real, b: Real) -> Real:
 def reduce_columns(
     e: Emitter, call: Int, /, grid: Grid, x: View, width: Int, columns: Int, *, how: str
 ) -> None:
+    """Several rows go at once, since each is one long chain. Any past the end repeat the last."""
     context = Context.load(e, call)
     last = (width - 1) & -e.lanes  # the first column of the last vector, which may have rubbish
     last_offset = last // columns * x.panel + last % columns * e.itemsize
     present = e.vector(range(e.lanes)) < e.splat(width - last)
-    with each_chunk(e, context, grid) as chunk, e.loop(0, chunk.rows) as row:
-        total = e.variable(e.vector(_IDENTITY[how]))
-        panel = e.variable(x.at(context.step, 0, chunk.position, chunk.row + row))
-        with e.loop(0, last, columns) as start:
-            with e.loop(0, (last - start).at_most(columns), e.lanes) as column:
-                values = e.load(panel.value, column * e.itemsize)
-                total.value = _combined(how, total.value, values)
-            panel.value += x.panel
-        values = e.load(x.at(context.step, 0, chunk.position, chunk.row + row), last_offset)
-        folded = _combined(how, total.value, present.select(values, _IDENTITY[how]))
-        for level in range(e.lanes.bit_length() - 1):
-            partners = [index ^ (1 << level) for index in range(e.lanes)]
-            folded = _combined(how, folded, e.shuffle(folded, folded, partners))
-        e.store(folded, chunk.tile, row * e.vector_bytes)
+    with each_chunk(e, context, grid) as chunk:
+        corner = x.at(context.step, 0, chunk.sample, chunk.position)
+        count = chunk.samples * chunk.positions
+        with e.loop(0, count, ROWS_AT_ONCE) as top:
+            rows = [(top + row).at_most(count - 1) for row in range(ROWS_AT_ONCE)]
+            sources = [corner + row * columns * e.itemsize for row in rows]
+            ends = (present.select(e.load(at, last_offset), _IDENTITY[how]) for at in sources)
+            totals, panel = list(map(e.variable, ends)), e.variable(e.word(0))
+            with e.loop(0, last, columns) as start:
+                with e.loop(0, (last - start).at_most(columns), e.lanes) as column:
+                    for total, source in zip(totals, sources, strict=True):
+                        values = e.load(source, panel.value + column * e.itemsize)
+                        total.value = _combined(how, total.value, values)
+                panel.value += x.panel
+            for total, row in zip(totals, rows, strict=True):
+                folded = e.folded(total.value, partial(_combined, how))
+                e.store(folded, chunk.tile, row * e.vector_bytes)
 
 
 @contextmanager
 def sample_blocks(
-    e: Emitter, context: Context, framed: Int, size: int = SUM_BLOCK
+    e: Emitter, context: Context, framed: Int, size: Word = SUM_BLOCK
 ) -> Iterator[tuple[Int, Int, Int]]:
     """All that a sum over the batch covers, in blocks: a frame, a first sample and a stop."""
     with e.loop(*context.frames(framed)) as frame, e.loop(0, context.count, size) as first:
@@ -55,16 +61,19 @@ def sample_blocks(
 def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, framed: Int) -> None:
     """What rounding loses in adding one block of samples goes into the next: Kahan's sum."""
     context = Context.load(e, call)
-    with each_chunk(e, context, grid) as chunk, e.loop(0, grid.row_bytes, e.vector_bytes) as column:
+    with (
+        each_row(e, context, grid) as (panel, _, position, row),
+        e.loop(0, grid.row_bytes, e.vector_bytes) as column,
+    ):
         total, lost = e.variable(e.vector(0)), e.variable(e.vector(0))
         with sample_blocks(e, context, framed) as (frame, first, stop):
             block, before = e.variable(lost.value), total.value
-            with e.loop(first, stop) as row:
-                block.value += e.load(x.at(frame, chunk.panel, chunk.position, row), column)
+            with e.loop(first, stop) as sample:
+                block.value += e.load(x.at(frame, panel, sample, position), column)
             total.value = before + block.value
             rounding = block.value - (total.value - before)
             lost.value = (rounding * 0).equals(0).select(rounding, 0)  # nothing, once infinite
-        e.store(total.value, chunk.tile, column)
+        e.store(total.value, row, column)
 
 
 @contextmanager
@@ -109,25 +118,32 @@ def pool(
     reads: Int,
     *,
     how: str,
+    registers: int,
 ) -> None:
     """`how` is "sum", "max", "argmax", or "unpool", which alone reads `winners`."""
+    e.use_registers(registers)
     context = Context.load(e, call)
-    with each_chunk(e, context, grid) as chunk:
-        totals = context.scratch + SCRATCH_BYTES // 2 if how == "argmax" else chunk.tile
-        size, first = chunk.rows * grid.row_bytes, chunk.position * reads
-        with e.loop(0, size, e.vector_bytes) as offset:
-            e.store(e.vector(_IDENTITY[how]), totals, offset)
-            if how == "argmax":
-                e.store(e.splat(e.load_word(table, first)), chunk.tile, offset)
-        with e.loop(first, first + reads) as entry:
-            source = e.load_word(table, entry)
-            where = context.step, chunk.panel, source, chunk.row
-            values, winning = x.at(*where), winners.at(*where)
-            with e.when(source >= 0), e.loop(0, size, e.vector_bytes) as offset:
-                value, total = e.load(values, offset), e.load(totals, offset)
-                if how == "unpool":
-                    value = e.load(winning, offset).equals(e.splat(chunk.position)).select(value, 0)
-                if how == "argmax":
-                    winner = (value > total).select(e.splat(source), e.load(chunk.tile, offset))
-                    e.store(winner, chunk.tile, offset)
-                e.store(_combined(how, total, value), totals, offset)
+    with (
+        each_row(e, context, grid) as (panel, sample, position, row),
+        e.loop(0, grid.row_bytes, e.vector_bytes) as column,
+    ):
+        first = position * reads
+        total = e.variable(e.vector(_IDENTITY[how]))
+        winner = e.variable(e.splat(e.load_word(table, first)))
+        values, winning = (view.at(context.step, panel, sample) + column for view in (x, winners))
+        # A sum goes a block at a time, so that rounding stays small over a large image.
+        with e.loop(first, first + reads, SUM_BLOCK) as start:
+            block = e.variable(e.vector(0)) if how == "sum" else total
+            with e.loop(start, (start + SUM_BLOCK).at_most(first + reads)) as entry:
+                source = e.load_word(table, entry)
+                with e.when(source >= 0):
+                    value = e.load(values, source * x.position)
+                    if how == "unpool":
+                        has_won = e.load(winning, source * x.position).equals(e.splat(position))
+                        value = has_won.select(value, 0)
+                    if how == "argmax":
+                        winner.value = (value > block.value).select(e.splat(source), winner.value)
+                    block.value = _combined(how, block.value, value)
+            if block is not total:
+                total.value += block.value
+        e.store((winner if how == "argmax" else total).value, row, column)

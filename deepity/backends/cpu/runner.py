@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deepity.backends.cpu import dots
+from deepity.backends.cpu import dots, winograd
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
-from deepity.backends.cpu.phases import Arranger, least_split_samples
+from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
 from deepity.backends.cpu.threads import POOL, Cost
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
@@ -168,7 +168,7 @@ class _Executable:
     @cached_property
     def _costs(self) -> list[Cost]:
         """Of the kernels outside loops, and of one step of those inside."""
-        binder = KernelBinder(Linker(self.jit), self.plan, self.buffers, frozenset())
+        binder = KernelBinder(Linker(self.jit), self.plan, self.buffers, frozenset(), 1)
         totals = [Cost(), Cost()]
         for block in self.plan.blocks:
             is_loop = block.loop is not None
@@ -178,11 +178,12 @@ class _Executable:
         return totals
 
     def _commands(self, batch: int, is_long: bool) -> list[Closure]:
-        split_samples = batch >= self.least_split_samples
-        avoided = self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
+        split_samples = splits_samples(batch, self.least_split_samples, self.threads)
+        avoided = winograd.unrepaid(self.plan, batch)
+        avoided |= self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
         if (key := (split_samples, avoided, is_long)) not in self.commands:
             linker = Linker(self.jit)
-            binder = KernelBinder(linker, self.plan, self.buffers, avoided)
+            binder = KernelBinder(linker, self.plan, self.buffers, avoided, self.threads)
             arranger = Arranger(binder, split_samples, self.threads > 1)
             commands = arranger.program(self.input_copies.values(), cut=is_long)
             linker.link()

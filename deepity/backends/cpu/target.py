@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 import llvmlite.binding as llvm
 
@@ -18,7 +17,6 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
-    bfloat16: Literal["native", "emulated"] | None = None  # emulation is for testing
 
     @staticmethod
     @cache
@@ -31,8 +29,10 @@ class Target:
             shape = 32, 16
         else:
             shape = 16, 16 if triple.startswith("x86") else 32
-        target = Target(triple, llvm.get_host_cpu_name(), features.flatten(), *shape)
-        return replace(target, bfloat16="native") if features.get("avx512bf16") else target
+        return Target(triple, llvm.get_host_cpu_name(), features.flatten(), *shape)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
 
     @property
     def is_x86(self) -> bool:
@@ -45,6 +45,10 @@ class Target:
     def tile_rows(self, vectors: int) -> int:
         """How many rows of accumulators fit beside one row of weights and a broadcast input."""
         return min(MAX_TILE_ROWS, (self.registers - vectors - 1) // vectors)
+
+    def registers_at_once(self, vectors: int) -> int:
+        """For elementwise work on rows this many vectors wide. AVX-512 takes one at a time."""
+        return 2 if vectors % 2 == 0 and self.vector_bytes < 64 else 1
 
     def panel_vectors(self, vectors: int) -> int:
         """The width of the panels for a matrix this many vectors wide: the least padding wins."""

@@ -146,7 +146,7 @@ def fork(e: Emitter, call: Int, /, command: Int, cost: Cost, locks: _Locks) -> N
     parts = (cycles // PART_CYCLES).at_most(context.threads).at_least(1)
     with e.loop(1, parts) as part:
         mailbox = context.mailboxes + part * _MAILBOX_BYTES
-        theirs = context._replace(part=part, parts=parts, scratch=mailbox + _SCRATCH)
+        theirs = context._replace(part=part, parts=parts, thread=part, scratch=mailbox + _SCRATCH)
         for index, word in enumerate(theirs):
             # Rewriting a word that has not changed would take its cache line from the worker.
             with e.when(e.load_word(mailbox + _CONTEXT, index).differs(word)):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from deepity.backends.cpu.bfloat16 import dot_pairs
-from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real
-
-SEGMENT_BYTES = 3 * WORD  # its offset in each operand, and its length
+from deepity.backends.cpu.emitter import Emitter, Int, Real
+from deepity.backends.cpu.integers import dot_pairs
+from deepity.backends.cpu.segments import ROW_BYTES, SEGMENT_BYTES, SEGMENTS_AHEAD
 
 
 def tiles(
@@ -16,8 +15,8 @@ def tiles(
     result: Int,
     accumulate: Int,
     rows: Int,
+    row_count: Int,
     a: Int,
-    a_row: Int,
     a_step: Int,
     b: Int,
     segments: Int,
@@ -27,7 +26,8 @@ def tiles(
     also_wanted: Int,
     pace: Int,
     /,
-    *strides: Int,
+    b_step: Int,
+    *,
     vectors: int,
     heights: tuple[int, ...],
     terms: int,
@@ -36,24 +36,23 @@ def tiles(
 ) -> None:
     """result[row] (+)= sum over the segments and k of a[row, k] b[k], for one panel of `b`.
 
-    `strides` are those of the rows of the result and of `b`, where they are not side by side.
-    The rows are covered by as many tiles as fit of each of `heights`, in turn.
+    The listed `rows` are covered by as many tiles as fit of each of `heights`, in turn.
 
     A panel of one vector would wait on a load for each multiply-add. With two `terms`, one load
     fetches neighbouring numbers of `a`, and alternate lanes sum the even and the odd k.
 
     Meanwhile it fetches memory that is wanted next, `pace` bytes for each k of each tile.
     """
-    row_bytes, b_step = strides or (vectors * e.vector_bytes,) * 2
     upcoming = e.variable(wanted_next)
     multiply_add = partial(dot_pairs, e) if packed else e.fma
 
     def tile(top: Int, height: int) -> None:
-        corner = result + top * row_bytes
+        listed = [rows + (top + row) * ROW_BYTES for row in range(height)]
+        lefts = [a + e.load_word(row) for row in listed]
         sums = [[e.variable(e.vector(0)) for _ in range(vectors * terms)] for _ in range(height)]
         with e.when(accumulate > 0):
-            for row, totals in enumerate(sums):
-                so_far = _lanes_for(e, [corner + row * row_bytes], vectors, terms)
+            for row, totals in zip(listed, sums, strict=True):
+                so_far = _lanes_for(e, [result + e.load_word(row, 1)], vectors, terms)
                 for total, value in zip(totals, so_far, strict=True):
                     total.value = value
 
@@ -64,29 +63,39 @@ def tiles(
                 if fetch_both:
                     e.prefetch(upcoming.value, also_wanted - wanted_next, level=2)
                 upcoming.value += pace * len(b_rows)
-            for row, totals in enumerate(sums):
-                factor = e.load_repeated(column, row * a_row, len(b_rows))
+            for left, totals in zip(lefts, sums, strict=True):
+                factor = e.load_repeated(left, column, len(b_rows))
                 for total, weight in zip(totals, weights, strict=True):
                     total.value = multiply_add(factor, weight, total.value)
 
         with e.loop(segments, segments + count * SEGMENT_BYTES, SEGMENT_BYTES) as segment:
-            column = e.variable(a + top * a_row + e.load_word(segment, 0))
+            column = e.variable(e.load_word(segment, 0))
             length = e.load_word(segment, 2).at_most(longest)
             b_start = b + e.load_word(segment, 1)
             b_stop = b_start + (length & -terms) * b_step
+            if height > 2:
+                for left in lefts:
+                    e.prefetch(left, e.load_word(segment + SEGMENTS_AHEAD * SEGMENT_BYTES))
             with e.loop(b_start, b_stop, terms * b_step) as b_row:
                 add(column.value, [b_row + k * b_step for k in range(terms)])
                 column.value += terms * a_step
             if terms == 2:
                 with e.when((length & 1) > 0):
                     add(column.value, [b_stop])
-        for row, totals in enumerate(sums):
+        for row, totals in zip(listed, sums, strict=True):
+            destination = result + e.load_word(row, 1)
             for index, value in enumerate(_finished(e, [x.value for x in totals], terms)):
-                e.store(value, corner, row * row_bytes + index * e.vector_bytes)
+                e.store(value, destination, index * e.vector_bytes)
 
     done = e.variable(e.word(0))
+
+    def fits(height: int) -> Int:
+        left = row_count - done.value
+        # Short tiles wait on latency, so two of four rows are quicker than six and two.
+        return (left >= height) & left.differs(8 if 4 in heights and 4 < height < 8 else 0)
+
     for height in heights:
-        with e.repeat_while(lambda: done.value + height <= rows):  # noqa: B023
+        with e.repeat_while(partial(fits, height)):
             tile(done.value, height)
             done.value += height
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -56,6 +56,13 @@ _FORMATS = {
     ),
 }
 
+# erf(x) / x as a ratio of polynomials in x^2: a minimax fit up to 4, within 3e-8 before rounding.
+_ERF_FRACTION = (
+    (1.12837923, 0.192935199, 0.053019464, 0.0038564126, 0.000283824105, 1.98988141e-06),
+    (1.0, 0.504317164, 0.115096211, 0.0151539249, 0.00117875822, 3.74130614e-05),
+)
+_ERF_PASSES_ONE = 4.5
+
 _LARGEST_ANGLE = 1e4  # beyond this, the C library takes over
 
 
@@ -73,23 +80,31 @@ def _smaller(a: Real, b: Real) -> Real:
 
 
 def _exp(e: Emitter, x: Real) -> Real:
-    bias = _FORMATS[e.itemsize].exponent_bias
+    form = _FORMATS[e.itemsize]
+    bias, terms = form.exponent_bias, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)]
     # Half the power of two is built, since the whole may overflow where the result does not.
     x = _clamped(x, (1 - bias) * math.log(2), (bias + 1.25) * math.log(2))
-    half_power, excess = _split_exp(e, x, -1)
-    return half_power * e.fma(excess, 2, 2)
+    half_power, r = _reduced(e, x, shift=-1)
+    pairs = [e.fma(r, odd, even) for even, odd in zip(terms[::2], terms[1::2], strict=True)]
+    return half_power * e.fma(e.fma(r * r, _polynomial(e, r * r, pairs), r), 2, 2)
 
 
 def _tanh(e: Emitter, x: Real) -> Real:
     limit = _FORMATS[e.itemsize].tanh_saturates
-    x = _clamped(x, -limit, limit)
-    power, excess = _split_exp(e, x + x)
-    expm1 = e.fma(power, excess, power - 1)
-    return expm1 / (expm1 + 2)
+    power, r = _reduced(e, _clamped(x + x, -2 * limit, 2 * limit), is_exact=False)
+    (even, odd), less, more = _pade(e, r), power - 1, power + 1
+    return e.fma(more, odd, less * even) / e.fma(less, odd, more * even)
+
+
+def _sigmoid(e: Emitter, x: Real) -> Real:
+    bias = _FORMATS[e.itemsize].exponent_bias
+    power, r = _reduced(e, _clamped(-x, (1 - bias) * math.log(2), (bias + 1) * math.log(2)))
+    even, odd = _pade(e, r)
+    return (even - odd) / e.fma(power, even + odd, even - odd)
 
 
 def _sqrt(e: Emitter, x: Real) -> Real:
-    if (e.vector_bytes, e.itemsize) != (64, 4):
+    if (e.target.vector_bytes, e.itemsize) != (64, 4):
         return e.math("sqrt", x)
     # Adam is bound by the divider, so this refines the processor's estimate without it.
     all_lanes = ir.IntType(16)(-1)
@@ -102,6 +117,10 @@ def _sqrt(e: Emitter, x: Real) -> Real:
 
 
 def _erf(e: Emitter, x: Real) -> Real:
+    if e.itemsize == 4:
+        x = _clamped(x, -_ERF_PASSES_ONE, _ERF_PASSES_ONE)
+        above, below = (_polynomial(e, x * x, terms) for terms in _ERF_FRACTION)
+        return _clamped(x * above / below, -1, 1)
     size = erf_of_magnitude(
         e.math("fabs", x), e.itemsize, partial(_exp, e), partial(_polynomial, e)
     )
@@ -163,7 +182,7 @@ FORMULAS: dict[Op, Callable[..., Real | Int]] = {
     ew.sin: partial(_sinusoid, "sin"),
     ew.cos: partial(_sinusoid, "cos"),
     ew.tanh: _tanh,
-    ew.sigmoid: lambda e, x: 1 / (1 + _exp(e, -x)),
+    ew.sigmoid: _sigmoid,
     ew.erf: _erf,
     ew.maximum: lambda e, a, b: larger(a, b),
     ew.minimum: lambda e, a, b: _smaller(a, b),
@@ -175,19 +194,28 @@ FORMULAS: dict[Op, Callable[..., Real | Int]] = {
 }
 
 
-def _split_exp(e: Emitter, x: Real, shift: int = 0) -> tuple[Real, Real]:
-    """2^(n + shift) and a small p, such that exp(x) = 2^n (1 + p)."""
+def _reduced(e: Emitter, x: Real, shift: int = 0, is_exact: bool = True) -> tuple[Real, Real]:
+    """2^(n + shift) and a small r, such that exp(x) = 2^n exp(r).
+
+    Unless it `is_exact`, r is off by n times the rounding of log 2.
+    """
     form = _FORMATS[e.itemsize]
     # Adding this rounds to a whole number and leaves the biased exponent in the lowest bits.
     rounder = 1.5 * 2**form.mantissa_bits + form.exponent_bias + shift
     rounded = e.fma(x, 1 / math.log(2), rounder)
-    n = rounded - rounder
-    r = e.fma(n, -form.ln2_low, e.fma(n, -form.ln2_high, x))
-    tail = _polynomial(e, r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    return e.from_bits(e.bits(rounded) << form.mantissa_bits), e.fma(r * r, tail, r)
+    for part in (form.ln2_high, form.ln2_low) if is_exact else (math.log(2),):
+        x = e.fma(rounded - rounder, -part, x)
+    return e.from_bits(e.bits(rounded) << form.mantissa_bits), x
 
 
-def _polynomial(e: Emitter, x: Real, coefficients: Sequence[float]) -> Real:
+def _pade(e: Emitter, r: Real) -> tuple[Real, Real]:
+    """exp(r) is (even + odd) / (even - odd). A short chain, where one must divide anyway."""
+    order = _FORMATS[e.itemsize].exp_terms // 2
+    terms = [math.comb(order, k) / math.perm(2 * order, k) for k in range(order + 1)]
+    return _polynomial(e, r * r, terms[::2]), r * _polynomial(e, r * r, terms[1::2])
+
+
+def _polynomial(e: Emitter, x: Real, coefficients: Sequence[Any]) -> Real:
     return horner(x, coefficients, e.fma)  # type: ignore[no-any-return]
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from deepity.backends.base import Backend, Runner, Workspace
-from deepity.backends.cpu.bfloat16 import pack_operands
+from deepity.backends.cpu.integers import has_integer_products, with_integer_products
 from deepity.backends.cpu.layout import Buffer, Plain
 from deepity.backends.cpu.runner import Counter, CPURunner
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import MAX_THREADS, default_threads
+from deepity.backends.cpu.winograd import with_winograd
 from deepity.compiler.ir.node import Kind, Type
 from deepity.compiler.ir.program import Program
 from deepity.compiler.pipeline import planned
@@ -42,7 +43,7 @@ class CPUWorkspace(Workspace):
         super().__init__(dtype)
         self.target = target
         self.threads = threads
-        self.low_precision = dtype == "mixed" and target.bfloat16 is not None
+        self.low_precision = dtype == "mixed" and has_integer_products(target)
         self.variables: dict[str, Buffer] = {}
         self.writes = Counter()
 
@@ -56,6 +57,4 @@ class CPUWorkspace(Workspace):
         return Plain(self.variables[name]).read()
 
     def runner(self, program: Program) -> Runner:
-        plan = planned(program)
-        pack_operands(plan)
-        return CPURunner(self, plan)
+        return CPURunner(self, planned(with_winograd(with_integer_products(program))))

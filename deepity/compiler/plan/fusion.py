@@ -24,7 +24,6 @@ class Kernel:
     stores: dict[Node, Node] = field(default_factory=dict)  # buffer: value
     first_step: int = 0  # a loop skips the kernel until it has run this many steps
     spare_steps: int = 0  # and may skip it in this many last steps, when nothing more can use it
-    packed: tuple[Node, ...] = ()  # a back end's own copies of the anchor's arguments
 
     @property
     def op(self) -> Op | None:
@@ -34,7 +33,7 @@ class Kernel:
     @property
     def inputs(self) -> tuple[Node, ...]:
         """What the anchor reads."""
-        return self.packed or (self.anchor.args if self.anchor else ())
+        return self.anchor.args if self.anchor else ()
 
     def is_due(self, done: int, steps: int) -> bool:
         """Whether it must run once `done` of a call's `steps` have."""

@@ -1,0 +1,125 @@
+"""The tables that turn a window into plain products.
+
+A segment is a run of the summed axis that lies evenly spaced in both operands: its offset in each,
+and its length. A listed row is its offset in the left operand, and its offset in the result.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.backends.cpu.emitter import WORD
+from deepity.backends.cpu.layout import View
+from deepity.compiler.ir.tables import Window
+
+SEGMENT_BYTES, ROW_BYTES, PART_BYTES = 3 * WORD, 2 * WORD, 4 * WORD
+UNLIMITED = 2**40
+SEGMENTS_AHEAD = 2  # at which a tile fetches its left operand
+OUTER_DEPTH = 128  # rows summed in one pass, so that they stay in the nearest cache
+LEAST_RUN = 6  # of positions, below which a weight's gradient runs along the samples
+
+
+class Parts(NamedTuple):
+    """A product's positions, sorted by the taps that they have. An edge pixel lacks some.
+
+    A chunk of a given number has the parts from `starts[number]` to the next. Each is the address
+    of its segments, their count, the address of its rows, and their count for each sample.
+    """
+
+    starts: Any
+    parts: Any
+    segments: Any
+    rows: Any
+
+
+class Runs(NamedTuple):
+    """For a weight's gradient: each tap sums `segments[starts[tap]:starts[tap + 1]]`."""
+
+    starts: Any
+    segments: Any
+    length: Any  # the greatest, if they run along a sample's positions; 0 if along the samples
+    x_step: Any
+    y_step: Any
+
+
+def table(*columns: Any) -> NDArray[np.int64]:
+    """These side by side, broadcast together. Spare lines are there for reads past the end."""
+    shape = np.broadcast_shapes(*map(np.shape, columns))
+    lines = np.zeros((np.prod(shape, dtype=int) + SEGMENTS_AHEAD, len(columns)), np.int64)
+    for index, column in enumerate(columns):
+        lines[:-SEGMENTS_AHEAD].reshape(*shape, -1)[..., index] = column
+    return lines
+
+
+def tap_sets(window: Window) -> NDArray[np.int64]:
+    """A number for each position's set of taps, which its first and last fix; -1 if it has none."""
+    outputs, taps, _ = window.links
+    counts = np.bincount(outputs, minlength=window.outputs)
+    ends, padded = counts.cumsum(), np.append(taps, 0)
+    return np.where(counts, padded[ends - counts] * window.taps + padded[ends - 1], -1)
+
+
+def parts_of(
+    window: Window,
+    x: View,
+    columns: tuple[int, int],
+    weights: tuple[int, int],
+    chunk: tuple[int, int],
+    result: tuple[int, int],
+) -> Parts:
+    """`columns` counts those of `x` and of its panels. The weights for the next tap, and for the
+    next panel, lie `weights` bytes on. `chunk` and `result` are counts and bytes, each for a
+    sample and then for a position."""
+    outputs, taps, sources = window.links
+    counts = np.bincount(outputs, minlength=window.outputs)
+    corners = np.append(sources, 0)[counts.cumsum() - counts]
+    # Positions with the same taps read the same pattern from their corners, so one stands for all.
+    _, examples, kinds = np.unique(tap_sets(window), return_index=True, return_inverse=True)
+    is_example = np.bincount(examples, minlength=window.outputs) > 0
+    listed, lefts = is_example[outputs], np.arange(0, *columns)
+    panels = np.arange(len(lefts))
+    segments = table(
+        (sources - corners[outputs])[listed, None] * x.position + panels * x.panel,
+        taps[listed, None] * weights[0] + panels * weights[1],
+        np.minimum(columns[1], columns[0] - lefts),
+    )
+    lengths = counts * is_example * len(panels)
+    firsts = segments.ctypes.data + (lengths.cumsum() - lengths) * SEGMENT_BYTES
+
+    numbers, places = np.divmod(np.arange(window.outputs), chunk[1])
+    keys = numbers * len(examples) + kinds
+    _, leaders, sizes = np.unique(keys, return_index=True, return_counts=True)
+    samples = np.arange(chunk[0])[:, None]
+    rows = table(
+        samples * x.sample + corners * x.position, samples * result[0] + places * result[1]
+    )
+    rows = rows[np.tile(keys, chunk[0]).argsort(kind="stable")]
+    tops = rows.ctypes.data + (sizes.cumsum() - sizes) * chunk[0] * ROW_BYTES
+    chosen = examples[kinds[leaders]]
+    parts = table(firsts[chosen], lengths[chosen], tops, sizes)
+    return Parts(_starts(np.bincount(numbers[leaders])), parts, segments, rows)
+
+
+def runs_of(window: Window, x: View, y: View) -> Runs:
+    """Segments go down an image's columns, or if those are short, across the samples."""
+    order = np.argsort(window.links.taps, kind="stable")
+    positions, taps, sources = (each[order] for each in window.links)
+    steps = (1, window.stride[0]) if window.transposed else (window.stride[0], 1)
+    index, breaks = np.arange(len(taps)), np.ones(len(taps), bool)
+    breaks[1:] = np.diff(taps) | np.diff(sources) - steps[0] | np.diff(positions) - steps[1]
+    if len(taps) > LEAST_RUN * breaks.sum():
+        breaks |= (index - np.maximum.accumulate(index * breaks)) % OUTER_DEPTH == 0
+        index = index[breaks]
+        lengths = np.diff(index, append=len(taps))
+        along = int(lengths.max()), steps[0] * x.position, steps[1] * y.position
+    else:
+        lengths, along = np.array(UNLIMITED), (0, x.sample, y.sample)
+    segments = table(sources[index] * x.position, positions[index] * y.position, lengths)
+    return Runs(_starts(np.bincount(taps[index], minlength=window.taps)), segments, *along)
+
+
+def _starts(counts: NDArray[Any]) -> NDArray[np.int64]:
+    return np.append(0, counts.cumsum()).astype(np.int64)

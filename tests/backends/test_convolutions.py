@@ -1,0 +1,64 @@
+"""The CPU's ways through a convolution: tiles of pixels, runs of pixels and Winograd's patches."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import deepity as dp
+from deepity.backends.cpu import CPUBackend, winograd
+from tests.support.compare import assert_close, assert_identical
+
+
+def drawn(seed, is_winograd):
+    """A layer, the same in PyTorch, and a batch's shape."""
+    rng = np.random.default_rng(seed)
+    inputs, outputs = rng.integers(16 if is_winograd else 1, 50, 2).tolist()
+    kernel, stride = ((3, 3), (1, 1)) if is_winograd else rng.integers(1, 4, (2, 2)).tolist()
+    padding = [int(rng.integers(side)) for side in kernel]
+    kind, function = [(dp.Convolution, F.conv2d), (dp.ConvolutionTranspose, F.conv_transpose2d)][
+        seed % 2
+    ]
+    shape = (1, 2, 7)[seed % 3], inputs, *rng.integers(14, 30, 2).tolist()
+    layer = kind(outputs, *kernel, *stride, *padding)
+    return layer, lambda x, w, b: function(x, w, b, stride, padding), shape
+
+
+def results(layer, shape, **settings):
+    first = dp.Convolution(shape[1], 1, 1)
+    net = dp.PCN(first, layer, input_shape=shape[1:], **settings).configure(seed=0, rule="backprop")
+    X = np.random.default_rng(0).normal(size=shape)
+    output = net.predict(X)
+    return net, X, {"output": output, **net.gradients(X, np.ones_like(output))}
+
+
+@pytest.mark.parametrize("is_winograd", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_values_and_gradients_equal_pytorchs(seed, is_winograd, monkeypatch):
+    tilings, tiling = [], winograd.tiling
+    monkeypatch.setattr(winograd, "tiling", lambda *x: tilings.append(x) or tiling(*x))
+    layer, function, shape = drawn(seed, is_winograd)
+    dtype, tolerance = ("float32", 1e-5) if seed < 4 else ("float64", 1e-13)
+    net, X, ours = results(layer, shape, dtype=dtype)
+    weights = {k: torch.tensor(w).double().requires_grad_() for k, w in net.state_dict().items()}
+    first, second = list(weights.values())[:2], list(weights.values())[2:]
+    output = function(F.conv2d(torch.tensor(X), *first), *second)
+    ((output - 1).square().sum() / 2 / len(X)).backward()
+    expected = {"output": output.detach().numpy()} | {k: w.grad.numpy() for k, w in weights.items()}
+    assert_close(ours, expected, tolerance)
+    assert tilings or not is_winograd
+
+
+@pytest.mark.parametrize("is_winograd", [False, True])
+@pytest.mark.parametrize("seed", [0, 5])
+def test_the_number_of_threads_changes_no_bit(seed, is_winograd):
+    layer, _, shape = drawn(seed, is_winograd)
+    assert_identical(*(results(layer, shape, device=CPUBackend(n))[2] for n in (1, 3)))
+
+
+def test_a_few_small_images_go_without_winograd(monkeypatch):
+    net = dp.PCN(dp.Convolution(16, 3, 3, 1, 1, 1, 1), input_shape=(16, 8, 8)).configure(seed=0)
+    X = np.random.default_rng(0).normal(size=(9, 16, 8, 8))
+    many = net.predict(X)
+    monkeypatch.setattr(winograd, "tiling", None)
+    assert_close(net.predict(X[:2]), many[:2], 1e-5)

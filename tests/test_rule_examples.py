@@ -67,6 +67,10 @@ def test_a_hopfield_network_learns(run):
     assert run("examples/hopfield.py", "--sample", "--epochs", "2")[1][-1] > 80
 
 
+def test_a_rule_from_scratch_learns(run):
+    assert min(run("examples/own_rule.py")[1]) > 90
+
+
 def test_every_variant_learns(run):
     variables, accuracies = run("research/variants.py", "--sample", "--epochs", "1")
     assert len(accuracies) == len(variables["RULES"])

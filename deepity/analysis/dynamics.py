@@ -51,7 +51,9 @@ class Timestep:
             raise ValueError("This network keeps no state from one timestep to the next.")
         if len(self.memory) == 1 and not isinstance(state, Mapping):
             state = {self.memory[0].key: state}
-        given = calls.add_state(calls.reader.empty(), state, what), calls.reader.data(X)
+        inputs, starts = calls.reader.data(X), calls.reader.empty()
+        self.wiring = starts.wiring = inputs.wiring
+        given = calls.add_state(starts, state, what), inputs
         count = max(data.count for data in given)
         if any(data.count not in (1, count) for data in given):
             raise ValueError(f"{what} has {given[0].count} rows, but X has {given[1].count}.")
@@ -85,7 +87,7 @@ class Timestep:
         return lines.reshape(len(z), width, width)
 
     def as_state(self, z: Floats) -> dict[Any, Floats]:
-        shapes, parts = self.calls.model.wiring.shapes, np.hsplit(z, self._ends)
+        shapes, parts = self.wiring.shapes, np.hsplit(z, self._ends)
         return {
             x.key: part.reshape(len(z), *shapes[x.node])
             for x, part in zip(self.memory, parts, strict=True)

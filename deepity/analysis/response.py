@@ -52,9 +52,10 @@ def response(
     steps = latest + 2 if steps is None else whole_number("steps", steps, least=0)
     if real_number("size", size) == 0:
         raise ValueError("A disturbance of size 0 changes nothing: give a positive size.")
-    shapes = {name: x.shape for name, x in wiring.nodes.items()}
+    shapes = wiring.shapes
     data = read({x: rng.normal(size=(8, *shapes[x])) for x in wiring.inputs} if X is None else X)
     data.require_finite()
+    shapes = data.wiring.shapes
     batch = {key: real_array("X", x) for key, x in data.take().items()}
     clamp = {x: batch[f"clamp/{x}"].reshape(-1, *shapes[x]) for x in wiring.inputs}
     push = rng.normal(size=(data.count, *shapes[node]))

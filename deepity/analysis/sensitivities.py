@@ -46,7 +46,7 @@ def read_score(model: Model[Any], data: Data, of: Any, units: Any) -> tuple[str,
         [port.what for port, _, _ in data.arrays if port.tokens],
         "holds tokens, which have no gradient. Feed their embeddings to the rest of the network.",
     )
-    wiring = model.wiring
+    wiring = data.wiring
     is_pair = isinstance(of, tuple) and len(of) == 2 and callable(of[1])
     name, f = of if is_pair else (None, of) if callable(of) else (of, None)
     if name is None and len(wiring.outputs) != 1:

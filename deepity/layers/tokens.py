@@ -49,13 +49,17 @@ class Embedding(Layer):
 
 @dataclass(frozen=True)
 class PositionEmbedding(Layer):
-    """Adds a learned vector for each position: a weight of shape (tokens, features)."""
+    """Adds a learned vector for each position: a weight of shape (tokens, features).
+
+    A call that brings fewer tokens uses its first rows.
+    """
 
     def parameters(self, shape: Shape) -> dict[str, Parameter]:
         return {"weight": _standard_normal(_sequence(shape))}
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        return x + weight
+        tokens = x.dims[0]
+        return x + (weight if tokens == weight.dims[0] else weight[:tokens])
 
 
 @dataclass(frozen=True)

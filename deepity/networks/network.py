@@ -312,6 +312,7 @@ class Network(ABC, Generic[M]):
             self._restore,
             settings,
             self._energy,
+            self._reader.wiring_for,
         )
 
     def _predict(self, X: Any, steps: int | None, read: Callable[..., Any] | None = None) -> Any:

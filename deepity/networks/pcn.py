@@ -303,8 +303,11 @@ class PCN(Network[PCModel]):
             control = self.gradients(X, Y, rule="backprop")
         except ValueError:  # backpropagation does not apply to this graph, or to these clamps
             control = {key: np.zeros(x.shape) for key, x in gradients.items()}
+        lengths = self._executor.lengths_in(batch)
         on_host = {name: self._executor.workspace.to_numpy(x) for name, x in results.items()}
-        return diagnosis(model, on_host, gradients, control)
+        return diagnosis(
+            model.shortened(lengths) if lengths else model, on_host, gradients, control
+        )
 
     def _update(
         self, batch: Batch, steps: int | None, step: TrainingStep | None, tol: float | None = None
@@ -517,13 +520,13 @@ class PCN(Network[PCModel]):
         data, arrays = self._reader.by_role({"clamp": clamp, "start": start}, batch, learn)
         if mask is not None:
             categorical = (t.node for t in self._model.terms if isinstance(t.energy, CrossEntropy))
-            arrays = self._reader.masked(arrays, mask, categorical)
+            arrays = self._reader.masked(data, arrays, mask, categorical)
         mask = mask or {}
         names = tuple(clamp), tuple(mask), tuple(start)
         query = Query.for_settling(*names, self._stops_early(steps, tol), bool(record))
         if interventions or nodes:
             added, count = self._reader.empty(), None if query.stop_early else _query_steps(steps)
-            added.count, added.is_single = sample_count(arrays), False
+            added.count, added.is_single, added.wiring = sample_count(arrays), False, data.wiring
             arrays |= add_to_settling(added, self._model, interventions, count).take()
             sites = watched_sites(self.wiring, nodes).values()
             watched = tuple(name for name in sites if name not in self.wiring.states)
@@ -625,7 +628,7 @@ class PCN(Network[PCModel]):
         self._executor.is_trained |= learn
         slopes = dict(self._executor.gradients_in(results)) if gradients else None
         return settled_from(
-            results, data.returned, model.wiring, model.terms, steps, query.watched, slopes
+            results, data.returned, data.wiring, model.terms, steps, query.watched, slopes
         )
 
     def _seeded(self, batch: Batch, rng: np.random.Generator | None) -> Batch:

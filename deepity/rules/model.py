@@ -27,6 +27,7 @@ from deepity.layers.base import Parameter
 from deepity.layers.norms import needs_two_samples
 from deepity.optimizers.methods import as_optimizer
 from deepity.optimizers.step import Scales, optimizer_step
+from deepity.rules.lengths import Lengths, shortened
 from deepity.rules.options import RATES, Options, copy_with, distribution
 from deepity.rules.targets import refuse_double_links
 from deepity.rules.terms import Term, drives
@@ -97,6 +98,21 @@ class Model(ABC, Generic[OptionsT]):
                 "give it a value all the same. Lesion its edges.",
             )
         return self.of(wiring, self.schedule.name, self.options, self.frozen)
+
+    def shortened(self, lengths: Lengths) -> Self:
+        """For a call that brings fewer tokens."""
+        short = replace(self, wiring=shortened(self.wiring, lengths))
+        whole = self.own_shapes()
+        refuse(
+            [repr(name) for name, shape in short.own_shapes().items() if shape != whole[name]],
+            "is kept for each token, by precision_rate, direct feedback or the rule, so every call "
+            "must bring as many as input_shape says.",
+        )
+        return short
+
+    def own_shapes(self) -> dict[str, Shape]:
+        """Of the variables that the rule adds."""
+        return {name: x.shape for name, x in self.own_parameters().items()}
 
     @cached_property
     def needs_two_samples(self) -> bool:

@@ -76,13 +76,13 @@ class ClampReader:
                 array = self._masked(data, port, turned, masks[port.node])
                 array = array.values.swapaxes(0, 1) if type(array) is Frames else array
                 data.arrays[index] = port, array, form or Form()
-        for port, y in () if Y is None else self.reader.ports("Y", Y, whose):
+        for port, y in () if Y is None else self.reader.ports("Y", Y, whose, data):
             y = marked_target(port.what, y, port.shape, data, "all") if is_temporal else y
             data.add(
                 port, self._masked(data, port, y, masks[port.node]) if port.node in masks else y
             )
         for name, values in node_dict("start", {} if start is None else start).items():
-            data.add(self.reader.port("start", name), values)
+            data.add(data.fitted(self.reader.port("start", name)), values)
         if is_temporal:
             self._add_previous(data, state)
         elif state is not None:

@@ -74,7 +74,7 @@ class CallReader:
         if Y is None and not self.model.priors:
             raise ValueError("This network learns from targets: give Y, or give a node a prior=.")
         data = self.reader.data(X, None, to_learn, whose)
-        given = () if Y is None else self.reader.ports("Y", Y, whose)
+        given = () if Y is None else self.reader.ports("Y", Y, whose, data)
         targets = [(x, marked_target(x.what, y, x.shape, data, loss_at)) for x, y in given]
         masks = {} if mask is None else _masks_by_node(mask, [port.node for port, _ in targets])
         if masks or conditions:

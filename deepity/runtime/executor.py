@@ -21,6 +21,7 @@ from deepity.errors import one_of, whole_number
 from deepity.memory import require_memory
 from deepity.optimizers.methods import as_optimizer
 from deepity.optimizers.step import REGIME
+from deepity.rules.lengths import Lengths, token_inputs
 from deepity.rules.model import Model
 from deepity.runtime.devices import backend_for
 from deepity.runtime.gradients import Gradients, statistics_for
@@ -29,9 +30,12 @@ from deepity.runtime.samples import real_array
 
 DTYPES = ("float32", "float64", "mixed")
 MOST_MODELS = 3  # whose programs are kept, so that going in and out of a lesion compiles nothing
+# The states and weights of all the programs kept for fewer tokens, and what one counts for itself.
+SHORT_ELEMENTS, LENGTH_OVERHEAD = 2**23, 2**15
 
 # A function that traces a program, and what it takes after the model.
 Recipe = tuple[Callable[..., Program], *tuple[Hashable, ...]]
+Programs = tuple[Model[Any], dict[Hashable, Runner]]
 Variables = dict[str, NDArray[Any]]
 
 
@@ -42,6 +46,8 @@ class Executor:
         )
         self.fuse = one_of("value for fuse", fuse, (True, False))
         self.parameters, self._row_orders = model.wiring.parameters, model.wiring.row_orders
+        self._weight_count = sum(math.prod(p.shape) for p in self.parameters.values())
+        self.token_inputs = token_inputs(model.wiring)
         self.lock = threading.RLock()
         self.rng = np.random.default_rng()
         self.has_weights = self.is_trained = False
@@ -61,7 +67,8 @@ class Executor:
     def use(self, workspace: Workspace, device: str | Backend) -> None:
         self.workspace, self.device = workspace, device
         # By signature. Each keeps its model, and so the objects that the signature names.
-        self.programs: dict[str, tuple[Model[Any], dict[Hashable, Runner]]] = {}
+        self.programs: dict[str, Programs] = {}
+        self._short: dict[tuple[str, Lengths], tuple[Programs, int]] = {}
 
     def initialize(self, model: Model[Any], seed: int | None = None) -> None:
         """Draw new weights. Without a seed, the random stream goes on."""
@@ -121,7 +128,7 @@ class Executor:
         return REGIME in self.workspace.shapes
 
     def _require_memory(self, copies: int) -> None:
-        count = sum(math.prod(p.shape) for p in self.parameters.values())
+        count = self._weight_count
         size = copies * count * self.workspace.dtype.itemsize
         require_memory(f"A network of {count:,} weights", size, "Make its layers narrower.")
 
@@ -141,12 +148,23 @@ class Executor:
         key = recipe if ranks is ALONE else (ranks, recipe)
         with self.lock:
             _, runners = self.programs.get(model.signature) or self._admit(model)
+            if self.token_inputs and (lengths := self.lengths_in(arguments)):
+                model, runners = self._short_programs(model, lengths, arguments["batch"])
             runner = runners.get(key)
             if runner is None:
                 with tracing():
                     program = self.workspace.optimized(recipe[0](model, *recipe[1:]))
                     runner = runners[key] = ranks.runner(self.workspace, program)
             return runner(arguments)
+
+    def lengths_in(self, batch: Mapping[str, Any]) -> Lengths:
+        """Of the inputs for which a batch has fewer tokens than the network was declared with."""
+        lengths = []
+        for name, (most, *features) in self.token_inputs.items():
+            x = batch.get(f"clamp/{name}", batch.get(f"frames/{name}"))
+            if x is not None and (length := x.shape[-1] // math.prod(features)) < most:
+                lengths.append((name, length))
+        return tuple(sorted(lengths))
 
     def apply(
         self, model: Model[Any], gradients: Mapping[str, Any], step: TrainingStep | None = None
@@ -170,7 +188,17 @@ class Executor:
             dtype = self.ready(model).dtype
             return self.rng.integers(HASH_RANGE, size=(share.whole, 2))[share.samples].astype(dtype)
 
-    def _admit(self, model: Model[Any]) -> tuple[Model[Any], dict[Hashable, Runner]]:
+    def _short_programs(self, model: Model[Any], lengths: Lengths, count: int) -> Programs:
+        """Each length has buffers of its own, so those used longest ago make room."""
+        key, kept = (model.signature, lengths), self._short
+        programs, size = kept.pop(key) if key in kept else ((model.shortened(lengths), {}), 0)
+        states = sum(math.prod(x.shape) for x in programs[0].wiring.nodes.values())
+        kept[key] = programs, max(size, count * states + self._weight_count + LENGTH_OVERHEAD)
+        while len(kept) > 2 and sum(size for _, size in kept.values()) > SHORT_ELEMENTS:
+            del kept[next(iter(kept))]
+        return programs
+
+    def _admit(self, model: Model[Any]) -> Programs:
         self.ready(model)
         if len(self.programs) == MOST_MODELS:
             del self.programs[next(iter(self.programs))]

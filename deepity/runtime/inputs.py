@@ -29,7 +29,8 @@ CHECKED_AT_ONCE = 2**20  # elements
 class Data:
     """The arrays of one call, which have `count` samples each.
 
-    `ordered(port, table)` puts a table's columns in the order that the network knows.
+    Its `wiring` has the shapes that they fit. `ordered(port, table)` puts a table's columns in
+    the order that the network knows.
     """
 
     __slots__ = ("arrays", "count", "is_single", "ordered", "wiring", "workspace")
@@ -61,6 +62,11 @@ class Data:
         self.count = len(array)
         if form is None or not form.is_single:
             self.is_single = False
+
+    def fitted(self, port: Port) -> Port:
+        """A node's port, for as many tokens as this call has."""
+        shape = self.wiring.shapes[port.node]
+        return port if shape == port.shape else port._replace(shape=shape, is_short=True)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -127,7 +133,7 @@ class Data:
                 require_finite(chunk, self.labels, first)  # to name the row within the whole
                 raise
             for port in wanted:
-                node, shape = port.node, port.shape
+                node, shape = port.node, self.wiring.shapes[port.node]
                 values = shaped(returned(results[port.key]), shape)
                 if part is None:
                     whole[node] = values[0] if self.is_single else values

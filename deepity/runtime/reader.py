@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,15 @@ from deepity.errors import one_of, whole_number
 from deepity.graphs.meanings import class_axis, vocabulary
 from deepity.graphs.wiring import Wiring
 from deepity.memory import memory_limit, require_memory
+from deepity.rules.lengths import shortened
 from deepity.runtime.columns import column_names, with_columns
 from deepity.runtime.executor import Executor
 from deepity.runtime.inputs import Batch, Data, by_node
 from deepity.runtime.masks import mask_samples, require_whole_distributions
-from deepity.runtime.samples import Port
+from deepity.runtime.samples import Port, fewer_tokens
 
 QUERY_ELEMENTS = 2**22  # of states, in one chunk of a long query
+MOST_LENGTHS = 1024  # whose shapes are remembered
 
 
 class Reader:
@@ -29,6 +31,7 @@ class Reader:
         self.wiring, self.executor = wiring, executor
         self.columns: dict[str, tuple[str, ...]] = {}
         self.port = cache(partial(_port, wiring))
+        self._shortened = lru_cache(MOST_LENGTHS)(partial(shortened, wiring))
         self._ends = {what: _ends(wiring, what) for what in "XY"}
         self.inputs, self.outputs = (
             [self.port("state", name) for name in names]
@@ -45,10 +48,10 @@ class Reader:
 
     def data(self, X: Any, Y: Any = None, to_learn: bool = False, whose: str = "") -> Data:
         """X and Y, checked but not yet converted. `whose` goes before their names in errors."""
-        data = self.empty(to_learn)
-        for port, values in self.ports("X", X, whose):
+        data, given = self.empty(to_learn), self.ports("X", X, whose)
+        for port, values in self._measured(data, given) if self.executor.token_inputs else given:
             data.add(port, values)
-        for port, values in self.ports("Y", Y, whose) if Y is not None else ():
+        for port, values in self.ports("Y", Y, whose, data) if Y is not None else ():
             data.add(port, values)
         return data
 
@@ -56,9 +59,18 @@ class Reader:
         ordered = self._learning_order if to_learn else self._ordered
         return Data(self.wiring, self.executor.workspace, ordered)
 
-    def ports(self, what: str, values: Any, whose: str = "") -> Iterable[tuple[Port, Any]]:
-        """Where each array of an "X" or a "Y" goes."""
+    def wiring_for(self, batch: Batch) -> Wiring:
+        """The network's, with as many tokens as this batch has."""
+        lengths = self.executor.lengths_in(batch)
+        return self._shortened(lengths) if lengths else self.wiring
+
+    def ports(
+        self, what: str, values: Any, whose: str = "", beside: Data | None = None
+    ) -> Iterable[tuple[Port, Any]]:
+        """Where each array of an "X" or a "Y" goes, with as many tokens as the data `beside` it."""
         ports = _ends(self.wiring, what, whose) if whose else self._ends[what]
+        if beside and beside.wiring is not self.wiring:
+            ports = list(map(beside.fitted, ports))
         if len(ports) == 1 and hasattr(values, "shape"):
             return ((ports[0], values),)
         arrays = by_node(whose + what, values, [port.node for port in ports])
@@ -68,11 +80,12 @@ class Reader:
         self, roles: Mapping[str, Any], count: int | None, to_learn: bool = False
     ) -> tuple[Data, Batch]:
         """The values that a query gives nodes in each role, such as "clamp", as `count` samples."""
-        data, classes = self.empty(to_learn), []
+        data, classes, given = self.empty(to_learn), [], []
         for role, values in roles.items():
             for name, x in node_dict(role, values).items():
-                port = self.port(role, name)
-                classes.append((port, x)) if port.classes else data.add(port, x)
+                given.append((self.port(role, name), x))
+        for port, x in self._measured(data, given) if self.executor.token_inputs else given:
+            classes.append((port, x)) if port.classes else data.add(port, x)
         for port, x in classes:
             data.add(port, x)
         if not data.count and count is None:
@@ -86,13 +99,13 @@ class Reader:
             batch = {name: np.repeat(x, count, axis=0) for name, x in batch.items()}
         return data, batch
 
-    def masked(self, batch: Batch, masks: Any, categorical: Iterable[str]) -> Batch:
+    def masked(self, data: Data, batch: Batch, masks: Any, categorical: Iterable[str]) -> Batch:
         """The batch with each mask, and with zeros where its clamp is not to be read."""
         clamped = [key.removeprefix("clamp/") for key in batch if key.startswith("clamp/")]
         batch, categorical = dict(batch), set(categorical)
         for name, values in node_dict("mask", masks).items():
             clamp = batch[f"clamp/{one_of('clamped node', name, clamped)}"]
-            port = self.port("mask", name)
+            port = data.fitted(self.port("mask", name))
             held = mask_samples(port.what, self._ordered(port, values), len(clamp), port.shape)
             if name in categorical:
                 require_whole_distributions(
@@ -108,6 +121,26 @@ class Reader:
         if (size := size * self.executor.workspace.dtype.itemsize) > memory_limit():
             recording = f" and recording {recorded_steps:,} steps" if recorded_steps else ""
             require_memory(f"Settling {count:,} rows{recording}", size, "Ask for fewer.")
+
+    def _measured(self, data: Data, given: Iterable[tuple[Port, Any]]) -> list[tuple[Port, Any]]:
+        """Fits the data's wiring, and these ports, to the inputs' numbers of tokens."""
+        given, inputs = list(given), self.executor.token_inputs
+        ends = (
+            (port, x) for port, x in given if port.node in inputs and port.key.startswith("clamp/")
+        )
+        short = {port: length for port, x in ends if (length := fewer_tokens(port, x))}
+        if not short:
+            return given
+        try:
+            data.wiring = self._shortened(tuple(sorted((x.node, n) for x, n in short.items())))
+        except ValueError as error:
+            port, length = next(iter(short.items()))
+            raise ValueError(
+                f"{port.what} must have shape (rows, {', '.join(map(str, port.shape))}), but has "
+                f"{length} in place of {port.shape[0]}. This network cannot take fewer tokens. "
+                f"{error}"
+            ) from error
+        return [(data.fitted(port), x) for port, x in given]
 
     def _ordered(self, port: Port, values: Any) -> Any:
         known = self.columns.get(port.node)

@@ -29,6 +29,7 @@ class Port(NamedTuple):
     classes: bool = False  # whether class indices may stand for one-hot rows
     class_axis: int | None = None  # where a sample of several axes has its classes, if it has any
     tokens: int | None = None  # how many there are, if its values number the rows of a table
+    is_short: bool = False  # its shape is that of a call with fewer tokens
 
 
 class Form(NamedTuple):
@@ -61,7 +62,9 @@ def samples_first(port: Port, array: Array, has_frames: bool, count: int) -> tup
     """
     what, shape, axis = port.what, port.shape, None
     lead, found = 1 + has_frames, array.shape
-    if len(found) >= lead and _fits(found[lead:], shape):
+    if port.is_short and found[lead - 1 :] == shape:  # even where that is one token
+        is_single = True
+    elif len(found) >= lead and _fits(found[lead:], shape):
         is_single = False
     elif port.classes and _are_classes(what, array, shape, lead, count):
         axis, is_single = 0, len(found) < lead
@@ -80,6 +83,23 @@ def samples_first(port: Port, array: Array, has_frames: bool, count: int) -> tup
         repair = f" Targets that are not classes must have shape ({_listed('rows', *shape)})."
         check_indices(what, array, shape[axis], "class", repair)
     return array, Form(axis, has_frames, is_single)
+
+
+def fewer_tokens(port: Port, values: Any) -> int | None:
+    """How many an input of (tokens,) or (tokens, features) has, if that is less than its node."""
+    has_frames, (most, *features) = type(values) is Frames, port.shape
+    values = values.values if has_frames else values
+    found = tuple((values if hasattr(values, "shape") else real_array(port.what, values)).shape)
+    leading = len(found) - len(port.shape)
+    if leading - has_frames not in (0, 1) or list(found[leading + 1 :]) != features:
+        return None
+    if found[leading] > most:
+        raise ValueError(
+            f"{port.what} must have shape ({_listed('rows', *port.shape)}), not {found}. If its "
+            f"{found[leading]} are tokens, the network takes at most {most}: give the last {most}, "
+            "or make one with a longer input_shape."
+        )
+    return found[leading] if found[leading] < most else None
 
 
 def device_array(what: str, values: Any, workspace: Workspace) -> Array:

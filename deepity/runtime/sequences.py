@@ -19,7 +19,9 @@ def marked_inputs(X: Any, sequence: Any) -> Any:
     """A call's X and `sequence` as one X, with its sequences marked as `Frames`."""
     if sequence is None or isinstance(sequence, bool):
         if X is None:
-            raise TypeError("Give X, to hold at every step, or sequence=, to feed a frame a step.")
+            raise TypeError(
+                "X is None. Give X, to hold at every step, or sequence=, to feed a frame a step."
+            )
         return Frames(X) if sequence else X
     if X is None:
         return Frames(sequence)

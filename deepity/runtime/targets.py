@@ -24,7 +24,8 @@ def require_usable(
             given = {"target": target + 0 * held, "held": held}
             given = {name: x.reshape(-1, x.shape[-1]) for name, x in given.items()}
             sizes = {"batch": len(given["held"]), "steps": 0}
-            found = executor.run(model, (misfitting, term.node), given | sizes)["misfits"]
+            # The batch's inputs say how many tokens there are.
+            found = executor.run(model, (misfitting, term.node), batch | given | sizes)["misfits"]
             if len(bad := np.flatnonzero(executor.workspace.to_numpy(found))):
                 raise ValueError(
                     f"Row {bad[0] % sample_count(batch)} of {labels.get(key, repr(term.node))} "

@@ -102,6 +102,7 @@ def _scorable(net: Trainee, data: Data) -> Data:
         if port.node in limited and (form is None or form.class_axis is None)
     ]
     if targets.arrays:
+        targets.arrays += [x for x in data.arrays if x[0].node in net.executor.token_inputs]
         for part, chunk in targets.chunks(1 + CHECKED_AT_ONCE // targets.sample_elements):
             try:
                 require_usable(net.executor, model, chunk, data.labels)

@@ -52,5 +52,14 @@ def joined(
     if not parts:
         raise ValueError(f"This {type(X).__name__} has no rows.")
     if isinstance(parts[0], Mapping):
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return {name: concatenated([part[name] for part in parts]) for name in parts[0]}
+    return concatenated(parts)
+
+
+def concatenated(parts: Sequence[Any]) -> Any:
+    if len({x.shape[1:] for x in parts}) > 1:
+        raise ValueError(
+            "These batches have different numbers of tokens, so their results do not make one "
+            "array. Take each length on its own."
+        )
     return np.concatenate(parts)

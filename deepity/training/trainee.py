@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from deepity.backends.base import Array
 from deepity.checkpoints.snapshots import Progress, Snapshot
+from deepity.graphs.wiring import Wiring
 from deepity.rules.model import Model
 from deepity.runtime.executor import Executor
 from deepity.runtime.inputs import Batch, Data
@@ -29,4 +30,5 @@ class Trainee(NamedTuple):
     restore: Callable[[Progress], None]
     settings: Mapping[str, Any]  # what else an update depends on, which a resumed run must keep
     energy: Callable[[Batch, int | None], float]  # the mean, of inputs with no targets
+    wiring_for: Callable[[Batch], Wiring]  # with as many tokens as a batch has
     sequences: tuple[str, ...] = ()  # the inputs that are fed a frame a step

@@ -19,6 +19,7 @@ from deepity.runtime.ranks import Ranks
 from deepity.training.batches import adapted, is_pair
 from deepity.training.classes import Names, Renumbering, class_names
 from deepity.training.feeds import feed_of
+from deepity.training.predicting import concatenated
 from deepity.training.trainee import Trainee
 
 Metric = Callable[[Any, Any], Any]
@@ -106,7 +107,7 @@ class Validation:
 
     def _pairs(self, batch: Batch) -> Pairs:
         """Each step that is scored counts as a sample."""
-        targets, wiring = self._targets(batch), self.net.network.wiring
+        targets, wiring = self._targets(batch), self.net.wiring_for(batch)
         if not targets:
             return {}
         steps = next((len(y) for y in targets.values() if y.ndim == 3), None)
@@ -132,7 +133,7 @@ class Validation:
         """Each of the user's metrics sees the whole set, since many are not means of batches."""
         parts = [pairs for part in self.ranks.gather(kept) for pairs in part]
         sides = [
-            {name: np.concatenate([pairs[name][side] for pairs in parts]) for name in parts[0]}
+            {name: concatenated([pairs[name][side] for pairs in parts]) for name in parts[0]}
             for side in (0, 1)
         ]
         arguments = [side if len(side) > 1 else next(iter(side.values())) for side in sides]

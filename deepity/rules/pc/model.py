@@ -16,7 +16,7 @@ from deepity.compiler.ir.node import tracing
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import are_finite, batch_mean, batch_sum, samples, total, variable
 from deepity.compiler.trace.context import Context
-from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
 from deepity.errors import refuse, whole_number
 from deepity.graphs.graph import Edge
 from deepity.graphs.interventions import intervention_arguments
@@ -265,11 +265,16 @@ class PCModel(Model[PCOptions]):
         redrawn = weights if dist and not self.options.dist else {}
         return redrawn | own | (self.direct.parameters if self.direct else {})
 
+    def own_shapes(self) -> dict[str, Shape]:
+        return super().own_shapes() | self._kept_shapes()
+
+    def _kept_shapes(self) -> dict[str, Shape]:
+        shapes = self.rule.variables(self.wiring.graph.copy())
+        return {f"rule/{name}": tuple(shape) for name, shape in shapes.items()}
+
     def tracked(self, statistics: Mapping[str, Tensor]) -> Tensors:
         rate, nodes = float(self.options.precision_rate), self.wiring.nodes
-        shapes = {
-            f"rule/{k}": tuple(x) for k, x in self.rule.variables(self.wiring.graph.copy()).items()
-        }
+        shapes = self._kept_shapes()
         kept = {k: Tensor(statistics[k].node, x) for k, x in shapes.items() if k in statistics}
         return (
             super().tracked(statistics)

@@ -1,3 +1,4 @@
+import gc
 import re
 import shutil
 import signal
@@ -31,6 +32,10 @@ def pytest_make_collect_report():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return skipped_if_the_system_lacks_a_module((yield))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would search PyTorch and the other imports again
 
 
 def pytest_runtest_setup():

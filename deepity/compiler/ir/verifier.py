@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from weakref import WeakSet
+
 from deepity.compiler.ir.node import (
     Argument,
     Constant,
@@ -23,7 +25,12 @@ class InvalidProgramError(AssertionError):
     """A fault of the compiler's, or of a rule's."""
 
 
+_valid: WeakSet[Program] = WeakSet()  # a pass with nothing to do gives back the same program
+
+
 def verify(program: Program) -> None:
+    if program in _valid:
+        return
     for node in program.nodes:
         if isinstance(node, Variable):
             require(program.variables[node.name] == node.dims, node, "has two shapes")
@@ -45,6 +52,7 @@ def verify(program: Program) -> None:
         known.update(stage.assignments)
     for result in program.results.values():
         require(_is_readable(result, known, None), result, "is a result without a value")
+    _valid.add(program)
 
 
 def require(condition: bool, culprit: object, fault: str) -> None:

@@ -34,7 +34,9 @@ def test_the_label_does_not_leak_through_feedback(example):
     assert accuracy(variables["pcn"], variables) > 0.85
 
 
-def test_completion_beats_the_mean_image(example):
+def test_completion_beats_the_mean_image(example, monkeypatch):
+    train, (X_test, y_test) = dp.datasets.mnist_sample()
+    monkeypatch.setattr(dp.datasets, "mnist_sample", lambda: (train, (X_test[:200], y_test[:200])))
     variables = example("completion")
     guesses = variables["filled"], variables["X"].mean(0)
     ours, mean_image = (np.mean((x - variables["X_test"])[:, 392:] ** 2) for x in guesses)

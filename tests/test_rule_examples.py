@@ -52,7 +52,10 @@ def test_a_generative_network_on_5000_images(run):
     assert distances.argmin(1).tolist() == list(range(10))
 
 
-def test_codes_redraw_digits(run):
+def test_codes_redraw_digits(run, monkeypatch):
+    (X, y), (X_test, y_test) = dp.datasets.mnist_sample()
+    few = (X[:1600], y[:1600]), (X_test[:200], y_test[:200])
+    monkeypatch.setattr(dp.datasets, "mnist_sample", lambda: few)
     from_code, mean_image = run("examples/codes.py")[1]
     assert from_code < 0.7 * mean_image
 

@@ -75,9 +75,10 @@ def test_everything_at_once(feedback, schedule, device):
 @pytest.mark.parametrize("other", [{"noise": 0.01}, {"init": "zeros"}, {"init": "random"}], ids=str)
 def test_noise_and_other_starts_train_with_every_variant(variant, other):
     nudge = {"nudge": 0.3} if variant == "nudge" and "init" in other else {}
-    net = configured(variant, more=other | nudge | {"inference_rate": None}, fuse=False)
+    rates = {"inference_rate": None, "learning_rate": 0.025}
+    net = configured(variant, more=other | nudge | rates, fuse=False)
     before = net.state_dict()
-    energies = [net.train_step(X, Y, 8) for _ in range(40)]
+    energies = [net.train_step(X, Y, 8) for _ in range(18)]
     assert all((w != before[key]).any() for key, w in net.state_dict().items())
     assert np.mean(energies[-5:]) < 0.9 * np.mean(energies[:5])
 

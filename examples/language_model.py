@@ -38,7 +38,9 @@ history = net.fit(
     train, steps=5, batch_size=16, validation=scored, lr_schedule=dp.CosineDecay(warmup=0.05)
 )
 perplexity, seconds = history["val_perplexity"][-1], history["seconds"][-1]
-print(f"{'Test' if arguments.test else 'Validation'} perplexity: {perplexity:.2f}, in {seconds:.0f} s")
+print(
+    f"{'Test' if arguments.test else 'Validation'} perplexity: {perplexity:.2f}, in {seconds:.0f} s"
+)
 
 rng, tokens = np.random.default_rng(0), list(train.encode(arguments.prompt))
 for _ in range(300):

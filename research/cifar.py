@@ -16,8 +16,9 @@ parser.add_argument("--rule", default="pc", help="as in configure")
 parser.add_argument("-T", "--steps", type=int, help="settling steps (the rule's own default)")
 parser.add_argument("--blocks", type=int, default=1, help="at each width: 1 is ResNet-8")
 parser.add_argument("--width", type=int, default=16, help="the first of three, each doubled")
-parser.add_argument("--epochs", type=int, default=6)
-parser.add_argument("--batch-size", type=int, default=128)
+parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--batch-size", type=int, default=64)
+parser.add_argument("--padding", type=int, default=0, help="for random crops: 4 in a long run")
 parser.add_argument("--learning-rate", type=float, default=0.01)
 parser.add_argument("--images", type=int, help="train on only so many")
 parser.add_argument("--test", action="store_true", help="score the test set, and hold none out")
@@ -33,7 +34,7 @@ if arguments.rule == "backprop" and arguments.steps is not None:
 if not arguments.test:
     kept = len(X) * 9 // 10
     (X, y), scored = (X[:kept], y[:kept]), (X[kept:], y[kept:])
-transform = dp.datasets.Transform(padding=4, flip=True, mean=MEAN, std=STD)
+transform = dp.datasets.Transform(padding=arguments.padding, flip=True, mean=MEAN, std=STD)
 train = dp.datasets.ImageArrays(X[: arguments.images], y[: arguments.images], transform)
 
 layers = dp.models.resnet(10, [arguments.width * n for n in (1, 2, 4)], arguments.blocks)

@@ -15,6 +15,7 @@ from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, View
+from deepity.backends.cpu.spacing import Spacing
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
 from deepity.compiler.ir.node import ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.fusion import Kernel
@@ -63,8 +64,10 @@ class Arranger:
     """With `split_samples`, each thread takes its own samples through whole loops. Without it,
     threads share each kernel's columns, which suits a few samples and large weights."""
 
-    def __init__(self, binder: KernelBinder, split_samples: bool, threaded: bool) -> None:
-        self.binder = binder
+    def __init__(
+        self, binder: KernelBinder, split_samples: bool, threaded: bool, spacing: Spacing | None
+    ) -> None:
+        self.binder, self.spacing = binder, spacing
         self.closure = binder.linker.closure
         self.batch_split = Split.SAMPLES if split_samples else Split.CHUNKS
         self.threaded = threaded
@@ -74,9 +77,16 @@ class Arranger:
         work: list[_Work] = []
         prepared = _of_variables_alone(self.binder.plan)
         for block in self.binder.plan.blocks:
-            needed = (x for x in block.kernels if x.anchor not in self.binder.avoided)
-            kernels = [self._kernel(x, x in prepared) for x in needed]
-            work += kernels if block.loop is None else [self._loop(block, kernels)]
+            spacing = self.spacing if self.spacing and self.spacing.suits(block) else None
+            binder = self.binder.on(spacing.buffers_for(block)) if spacing else self.binder
+            needed = (x for x in block.kernels if x.anchor not in binder.avoided)
+            kernels = [self._kernel(binder, x, x in prepared) for x in needed]
+            if block.loop:
+                kernels = [self._loop(binder, block, kernels)]
+            if spacing:
+                ((loop, gate),) = kernels[0].commands
+                kernels[0].commands = [(spacing.around(block, loop, binder.linker), gate)]
+            work += kernels
         for input_copy in input_copies:
             first_use = next((i for i, x in enumerate(work) if input_copy.buffer in x.reads), 0)
             cost = Cost(per_sample=input_copy.buffer.type.width // 2)
@@ -87,17 +97,17 @@ class Arranger:
         parts = [work[:update], work[update:]] if cut else [work]
         return [self.closure(enter, self._in_phases(part)) for part in parts]
 
-    def _kernel(self, kernel: Kernel, is_prepared: bool) -> _Work:
+    def _kernel(self, binder: KernelBinder, kernel: Kernel, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))
         return _Work(
-            [(self.binder.command(kernel), gate)],
+            [(binder.command(kernel), gate)],
             self.batch_split if kernel.type.kind == Kind.BATCH else Split.CHUNKS,
             self.binder.cost(kernel),
             set(map(self.binder.buffer, kernel.reads)),
             set(map(self.binder.buffer, kernel.stores)),
         )
 
-    def _loop(self, block: Block, body: list[_Work]) -> _Work:
+    def _loop(self, binder: KernelBinder, block: Block, body: list[_Work]) -> _Work:
         assert block.loop
         reads = {buffer for work in body for buffer in work.reads}
         if all(work.split is Split.SAMPLES for work in body):
@@ -108,7 +118,7 @@ class Arranger:
             )
         else:
             step, split, cost = self._in_phases(body), Split.WITHIN, Cost()
-        running = self.binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
+        running = binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
         loop = self.closure(control.repeat, step, int(block.loop.reverse), running)
         return _Work([(loop, Gate())], split, cost, reads)
 

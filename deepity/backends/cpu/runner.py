@@ -18,6 +18,7 @@ from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
+from deepity.backends.cpu.spacing import Spacing
 from deepity.backends.cpu.threads import POOL, Cost
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
@@ -140,6 +141,7 @@ class _Executable:
         }
         self.avoidable = dots.avoidable_transposes(plan)
         self.least_split_samples = least_split_samples(plan, self.buffers, threads)
+        self.spacing = Spacing(plan, self.buffers, jit.target, threads, capacity.batch)
         self.commands: dict[Hashable, list[Closure]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
 
@@ -157,7 +159,7 @@ class _Executable:
         context = _Context(count=sizes.batch, steps=sizes.steps, parts=1, threads=self.threads)
         context.scratch, context.stop = self.scratch.ctypes.data, ctypes.addressof(_NEVER_SET)
         is_long = self._cycles(sizes) >= LONG_CYCLES
-        commands = self._commands(sizes.batch, is_long)
+        commands = self._commands(sizes, is_long)
         run = partial(_run_long, context, *commands) if is_long else _bound(commands[0], context)
         return _Call(context, commands[0].address, run, writers, readers, self)
 
@@ -177,14 +179,17 @@ class _Executable:
                 totals[is_loop] = Cost(*map(sum, zip(*costs, strict=True)))
         return totals
 
-    def _commands(self, batch: int, is_long: bool) -> list[Closure]:
+    def _commands(self, sizes: Sizes, is_long: bool) -> list[Closure]:
+        batch = sizes.batch
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
         avoided = winograd.unrepaid(self.plan, batch)
         avoided |= self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
-        if (key := (split_samples, avoided, is_long)) not in self.commands:
+        is_spaced = split_samples and self.spacing.repays(sizes)
+        if (key := (split_samples, is_spaced, avoided, is_long)) not in self.commands:
             linker = Linker(self.jit)
             binder = KernelBinder(linker, self.plan, self.buffers, avoided, self.threads)
-            arranger = Arranger(binder, split_samples, self.threads > 1)
+            spacing = self.spacing if is_spaced else None
+            arranger = Arranger(binder, split_samples, self.threads > 1, spacing)
             commands = arranger.program(self.input_copies.values(), cut=is_long)
             linker.link()
             self.commands[key] = commands

@@ -22,11 +22,11 @@ from deepity.backends.cpu import (
     segments,
     winograd,
 )
-from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, Grid
+from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Grid
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer
 from deepity.backends.cpu.threads import Cost
-from deepity.backends.cpu.tiles import tiles
+from deepity.backends.cpu.tiles import one_row, tiles
 from deepity.compiler.ir.node import Kind, Node, Op
 from deepity.compiler.ir.tables import Window
 from deepity.compiler.plan.fusion import Kernel
@@ -34,8 +34,8 @@ from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace import structured as st
 from deepity.compiler.trace.elementwise import Elementwise
 
-WEIGHT_BLOCK_BYTES = 32 * 1024  # of a product's weights, summed in one pass
 CHUNK_ROWS = 128
+WEIGHTS_IN_CACHE = 2 / 3  # the share of the nearest cache that one pass of a product reads
 LEAST_TILES = 4  # that a product's weights serve, each time that they are fetched
 _REDUCTIONS: dict[Op, str] = {
     **{st.sum_columns: "sum", st.max_columns: "max"},
@@ -53,11 +53,12 @@ class KernelBinder:
         buffers: Mapping[Node, Buffer],
         avoided: frozenset[Node],
         threads: int,
+        is_one_sample: bool = False,
     ) -> None:
         self.linker = linker
         self.plan = plan
         self.buffers = buffers
-        self.avoided = avoided
+        self.avoided, self.is_one_sample = avoided, is_one_sample
         # Layers of one shape share their tables.
         self._parts, self._runs_of = cache(segments.parts_of), cache(segments.runs_of)
         self._tap_sets = cache(lambda window: len(np.unique(segments.tap_sets(window))))
@@ -165,7 +166,9 @@ class KernelBinder:
         closure, tile_rows = self.linker.closure, self._heights(kernel)[0]
         # Where few positions have the same taps, a tile's rows must come from many samples.
         samples = LEAST_TILES * tile_rows * self._tap_sets(window) // window.outputs
-        grid = self._grid(kernel, chunk=self._tiled_chunk(kernel, samples))
+        # Neighbours have different taps under a transposed stride.
+        rows = MAX_CHUNK_ROWS * (math.prod(window.stride) if window.transposed else 1)
+        grid = self._grid(kernel, chunk=self._tiled_chunk(kernel, samples, rows))
         sample_bytes = (
             grid.chunk_positions * grid.row_bytes if grid.epilogue else grid.result.sample
         )
@@ -185,7 +188,7 @@ class KernelBinder:
         if is_avoided:
             return closure(dots.dots, grid, x.view(), y.view(), parts)
         segment_bytes = min(x.columns, x.type.width) * y.row_bytes
-        depth = max(1, WEIGHT_BLOCK_BYTES // segment_bytes)
+        depth = max(1, int(WEIGHTS_IN_CACHE * self.linker.jit.target.first_cache) // segment_bytes)
         passes = depth, depth * segment_bytes, tile_rows, self._tiles(kernel, y.row_bytes)
         return closure(products.product, grid, x.view(), y.view(), parts, *passes)
 
@@ -207,11 +210,14 @@ class KernelBinder:
         return self.buffers[next(iter(kernel.stores))]
 
     def _tiles(self, kernel: Kernel, b_step: int) -> Closure:
-        x = kernel.reads[0]
+        x, vectors = kernel.reads[0], self._result(kernel).vectors
+        is_dense = kernel.op is st.product and kernel.type.positions == 1
+        if self.is_one_sample and is_dense and not _is_integer(kernel):
+            return self.linker.closure(one_row, vectors=vectors)
         return self.linker.closure(
             tiles,
             b_step,
-            vectors=self._result(kernel).vectors,
+            vectors=vectors,
             heights=self._heights(kernel),
             terms=self._terms(kernel),
             packed=_is_integer(kernel),
@@ -237,13 +243,16 @@ class KernelBinder:
     def _registers(self, kernel: Kernel) -> int:
         return self.linker.jit.target.registers_at_once(self._result(kernel).vectors)
 
-    def _tiled_chunk(self, kernel: Kernel, least_samples: int = 1) -> tuple[int, int]:
-        """The samples and the positions of a chunk that whole tiles cover."""
+    def _tiled_chunk(
+        self, kernel: Kernel, least_samples: int = 1, rows: int = MAX_CHUNK_ROWS
+    ) -> tuple[int, int]:
+        """The samples and the positions of a chunk of about these `rows`, in whole tiles."""
         tile_rows, positions = self._heights(kernel)[0], kernel.type.positions
-        samples = max(1, least_samples, MAX_CHUNK_ROWS // positions)
+        room = SCRATCH_BYTES // self._result(kernel).row_bytes
+        samples = max(1, least_samples, min(rows, room) // positions)
         if samples >= tile_rows:
             samples -= samples % tile_rows
-        most = MAX_CHUNK_ROWS * (1 + (samples > 1)) // samples
+        most = min(room, rows * (1 + (samples > 1))) // samples
         if most < positions:
             most = most // tile_rows * tile_rows or most
         return samples, min(most, positions)

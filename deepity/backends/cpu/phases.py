@@ -16,6 +16,7 @@ from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, View
 from deepity.backends.cpu.spacing import Spacing
+from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
 from deepity.compiler.ir.node import ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.fusion import Kernel
@@ -28,7 +29,6 @@ WEIGHT_SHARE = 0.25  # of the memory that a block of samples reads, at the most
 # A thread that takes its own samples reads all the weights. These many repay that, for weights
 # that stay in its cache and for those that do not.
 SAMPLES_FOR_CACHED, SAMPLES_FOR_STREAMED = 4, 16
-CACHE_BYTES = 2**20
 
 
 class Split(Enum):
@@ -140,17 +140,20 @@ class Arranger:
     def _dispatched(self, work: _Work) -> Closure:
         command = self._sequence(work.commands, independent=work.split is Split.CHUNKS)
         if work.split is Split.SAMPLES:
-            command = self.closure(control.sample_blocks, command, _block_samples(work.reads))
+            target = self.binder.linker.jit.target
+            command = self.closure(
+                control.sample_blocks, command, _block_samples(work.reads, target)
+            )
         if not self.threaded or work.split is Split.WITHIN:
             return command
         return self.closure(fork, command, work.cost, LOCKS)
 
 
-def _block_samples(buffers: set[Buffer]) -> int:
+def _block_samples(buffers: set[Buffer], target: Target) -> int:
     """As few as repay reading the weights, or as many as stay in cache."""
     weights = sum(x.sample_bytes for x in buffers if x.type.kind == Kind.SHARED)
     each = sum(x.sample_bytes for x in buffers) - weights
-    wanted = max(CACHE_BYTES, weights / WEIGHT_SHARE) / max(1, each)
+    wanted = max(2 * target.second_cache, weights / WEIGHT_SHARE) / max(1, each)
     return min(MOST_BLOCK_SAMPLES, math.ceil(wanted))
 
 
@@ -159,7 +162,9 @@ def splits_samples(batch: int, least: int, threads: int) -> bool:
     return batch >= least and (batch % threads == 0 or batch >= SAMPLES_FOR_CACHED * threads)
 
 
-def least_split_samples(plan: Plan, buffers: Mapping[Node, Buffer], threads: int) -> int:
+def least_split_samples(
+    plan: Plan, buffers: Mapping[Node, Buffer], target: Target, threads: int
+) -> int:
     """The batch from which threads divide the samples, and not each product's columns."""
     divisible: set[Buffer] = set()
     whole: set[Buffer] = set()
@@ -172,7 +177,7 @@ def least_split_samples(plan: Plan, buffers: Mapping[Node, Buffer], threads: int
             (divisible if has_enough else whole).add(weights)
     spared, left = (sum(x.array.nbytes for x in each) for each in (divisible, whole))
     served = sum(x.array.nbytes * count for x, count in rows.items())
-    each = SAMPLES_FOR_STREAMED if spared > max(CACHE_BYTES, left) else SAMPLES_FOR_CACHED
+    each = SAMPLES_FOR_STREAMED if spared > max(target.second_cache, left) else SAMPLES_FOR_CACHED
     return math.ceil(each * (spared + left) / max(1, served)) * threads if threads > 1 else 0
 
 

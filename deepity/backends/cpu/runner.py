@@ -140,7 +140,7 @@ class _Executable:
             if node.type.kind == Kind.BATCH
         }
         self.avoidable = dots.avoidable_transposes(plan)
-        self.least_split_samples = least_split_samples(plan, self.buffers, threads)
+        self.least_split_samples = least_split_samples(plan, self.buffers, jit.target, threads)
         self.spacing = Spacing(plan, self.buffers, jit.target, threads, capacity.batch)
         self.commands: dict[Hashable, list[Closure]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
@@ -185,9 +185,11 @@ class _Executable:
         avoided = winograd.unrepaid(self.plan, batch)
         avoided |= self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
         is_spaced = split_samples and self.spacing.repays(sizes)
-        if (key := (split_samples, is_spaced, avoided, is_long)) not in self.commands:
+        if (key := (split_samples, is_spaced, avoided, batch == 1, is_long)) not in self.commands:
             linker = Linker(self.jit)
-            binder = KernelBinder(linker, self.plan, self.buffers, avoided, self.threads)
+            binder = KernelBinder(
+                linker, self.plan, self.buffers, avoided, self.threads, batch == 1
+            )
             spacing = self.spacing if is_spaced else None
             arranger = Arranger(binder, split_samples, self.threads > 1, spacing)
             commands = arranger.program(self.input_copies.values(), cut=is_long)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -17,6 +18,8 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
+    first_cache: int = 2**15  # bytes for each core
+    second_cache: int = 2**20
 
     @staticmethod
     @cache
@@ -29,7 +32,7 @@ class Target:
             shape = 32, 16
         else:
             shape = 16, 16 if triple.startswith("x86") else 32
-        return Target(triple, llvm.get_host_cpu_name(), features.flatten(), *shape)
+        return Target(triple, llvm.get_host_cpu_name(), features.flatten(), *shape, **_caches())
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -63,3 +66,14 @@ class Target:
         return llvm.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu, features=self.features, opt=2, jit=True
         )
+
+
+def _caches() -> dict[str, int]:
+    """The sizes of the data caches, which Linux lists in kB. Elsewhere the defaults stand."""
+    folder = Path("/sys/devices/system/cpu/cpu0/cache")
+    sizes = {"first_cache": folder / "index0/size", "second_cache": folder / "index2/size"}
+    return {
+        name: 1024 * int(path.read_text().strip("K\n"))
+        for name, path in sizes.items()
+        if path.exists()
+    }

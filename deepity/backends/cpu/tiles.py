@@ -9,6 +9,8 @@ from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.integers import dot_pairs
 from deepity.backends.cpu.segments import ROW_BYTES, SEGMENT_BYTES, SEGMENTS_AHEAD
 
+LONE_ROW_SUMS = 4
+
 
 def tiles(
     e: Emitter,
@@ -98,6 +100,44 @@ def tiles(
         with e.repeat_while(partial(fits, height)):
             tile(done.value, height)
             done.value += height
+
+
+def one_row(
+    e: Emitter,
+    result: Int,
+    accumulate: Int,
+    rows: Int,
+    row_count: Int,
+    a: Int,
+    a_step: Int,
+    b: Int,
+    segments: Int,
+    count: Int,
+    /,
+    *,
+    vectors: int,
+) -> None:
+    """As `tiles`, whose further arguments it needs none of.
+
+    A lone row would wait on each multiply-add, so it keeps several sums.
+    """
+    row_bytes, left = vectors * e.vector_bytes, a + e.load_word(rows)
+    sums = [[e.variable(e.vector(0)) for _ in range(vectors)] for _ in range(LONE_ROW_SUMS)]
+    with e.loop(segments, segments + count * SEGMENT_BYTES, SEGMENT_BYTES) as segment:
+        a_start, b_start, length = (e.load_word(segment, field) for field in range(3))
+        whole = length & -LONE_ROW_SUMS
+        for start, stop, chains in ((0, whole, sums), (whole, length, sums[:1])):
+            with e.loop(start, stop, len(chains)) as k:
+                factors, weights = left + a_start + k * e.itemsize, b + b_start + k * row_bytes
+                for ahead, totals in enumerate(chains):
+                    factor = e.load_repeated(factors, ahead * e.itemsize, 1)
+                    for index, total in enumerate(totals):
+                        weight = e.load(weights, ahead * row_bytes + index * e.vector_bytes)
+                        total.value = e.fma(factor, weight, total.value)
+    for index, column in enumerate(zip(*sums, strict=True)):
+        address = result + e.load_word(rows, 1) + index * e.vector_bytes
+        so_far = (accumulate > 0).select(e.load(address), 0)
+        e.store(sum((total.value for total in column), so_far), address)
 
 
 def _lanes_for(e: Emitter, rows: Sequence[Int], vectors: int, terms: int) -> list[Real]:

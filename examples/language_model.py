@@ -2,8 +2,6 @@
 
 import argparse
 
-import numpy as np
-
 import deepity as dp
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -42,11 +40,4 @@ print(
     f"{'Test' if arguments.test else 'Validation'} perplexity: {perplexity:.2f}, in {seconds:.0f} s"
 )
 
-rng, tokens = np.random.default_rng(0), list(train.encode(arguments.prompt))
-for _ in range(300):
-    recent = tokens[-context:]
-    # Attention is causal, so the zeros that fill the window change nothing before them.
-    chances = net.predict(np.pad(recent, (0, context - len(recent))))[len(recent) - 1]
-    chances = (chances.astype(float) / chances.max()) ** (1 / arguments.temperature)
-    tokens.append(rng.choice(len(vocabulary), p=chances / chances.sum()))
-print(train.decode(tokens))
+print(dp.models.sample_text(net, arguments.prompt, 300, arguments.temperature, seed=0))

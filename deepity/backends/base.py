@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.compiler.ir.node import Node
 from deepity.compiler.ir.program import Program
+from deepity.compiler.passes.low_precision import is_wide
 from deepity.compiler.passes.row_orders import RowOrders
 from deepity.compiler.pipeline import optimized
 from deepity.compiler.trace.tensor import Shape, from_matrix, to_matrix
@@ -62,7 +64,11 @@ class Workspace(ABC):
 
     def optimized(self, program: Program) -> Program:
         """A traced program, made to suit this workspace."""
-        return optimized(program, self.row_orders, self.low_precision)
+        return optimized(program, self.row_orders, self.may_round if self.low_precision else None)
+
+    def may_round(self, product: Node) -> bool:
+        """Whether low precision would make this product quicker."""
+        return is_wide(product)
 
     def compile(self, program: Program) -> Runner:
         """Call it while the program's trace is open."""

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from deepity.compiler.ir.node import Node
 from deepity.compiler.ir.printer import Printer
 from deepity.compiler.ir.program import Program
 from deepity.compiler.ir.verifier import verify
@@ -18,7 +19,7 @@ from deepity.compiler.plan.lifetimes import mark_temporaries
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.plan.skipping import skip_early_work, skip_late_work
 
-REWRITES: dict[str, Callable[[Program], Program]] = {
+REWRITES: dict[str, Callable[..., Program]] = {
     "changes": keep_changes,
     "low_precision": lower_precision,
     "rotation": rotate,
@@ -46,12 +47,15 @@ class Debugging:
 DEBUGGING = Debugging()
 
 
-def optimized(program: Program, row_orders: RowOrders, low_precision: bool) -> Program:
+def optimized(
+    program: Program, row_orders: RowOrders, may_round: Callable[[Node], bool] | None = None
+) -> Program:
     """The program for variables in these orders. Its trace must be open, as for `planned`."""
+    settings: dict[object, tuple[object]] = {lower_precision: (may_round,)}
     program = _verified(stored_in_order(program, row_orders))
     for name, rewrite in REWRITES.items():
-        if name not in DEBUGGING.off and (low_precision or rewrite is not lower_precision):
-            program = _verified(rewrite(program))
+        if name not in DEBUGGING.off and (may_round or rewrite is not lower_precision):
+            program = _verified(rewrite(program, *settings.get(rewrite, ())))
     LOG.debug("program:\n%s", Printer(program))
     return program
 

@@ -42,7 +42,8 @@ def gradients(layers, shape, **settings):
 
 @needs_avx2
 @pytest.mark.parametrize(("layers", "shape"), [(DENSE, (50,)), (IMAGES, (2, 7, 5))])
-def test_every_gradient_is_within_one_percent(layers, shape, schedule):
+def test_every_gradient_is_within_one_percent(layers, shape, schedule, monkeypatch):
+    monkeypatch.setattr("deepity.backends.cpu.integers.LEAST_WORK", 1)
     exact = gradients(layers, shape, schedule=schedule)
     mixed = gradients(layers, shape, schedule=schedule, dtype="mixed")
     errors = [np.linalg.norm(mixed[key] - g) / np.linalg.norm(g) for key, g in exact.items()]
@@ -51,7 +52,9 @@ def test_every_gradient_is_within_one_percent(layers, shape, schedule):
 
 @needs_avx2
 @pytest.mark.parametrize("scale", [1e-25, 1.0, 1e15])
-def test_no_sum_overflows_when_every_term_agrees(scale):
+def test_no_sum_overflows_when_every_term_agrees(scale, monkeypatch):
+    monkeypatch.setattr("deepity.backends.cpu.integers.LEAST_WORK", 1)
+
     def settled(dtype):
         layers = [dp.Linear(m, n, bias=False) for m, n in [(3, 2000), (2000, 40)]]
         net = dp.PCN(layers, dtype=dtype).configure(inference_rate=0.1)

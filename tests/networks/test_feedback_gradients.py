@@ -109,7 +109,7 @@ def test_lower_precisions(dtype, tolerance, schedule, device):
 
 def plan_of(net, *call):
     with tracing():
-        return planned(optimized(program_of(net._model.update(*call).gradients), {}, False))
+        return planned(optimized(program_of(net._model.update(*call).gradients), {}))
 
 
 def products_in_loops(plan):

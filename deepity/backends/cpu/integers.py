@@ -23,12 +23,15 @@ from deepity.backends.cpu.vector_math import larger
 from deepity.compiler.ir.node import Node
 from deepity.compiler.ir.program import Program
 from deepity.compiler.ir.tables import Blocks, Table
+from deepity.compiler.passes.low_precision import LEAST_WIDTH
 from deepity.compiler.passes.rewriting import with_replaced
 from deepity.compiler.trace import structured as st
 from deepity.compiler.trace.structured import Structured
 from deepity.compiler.trace.tensor import Tensor
 
 LONGEST = 32_000  # this leaves room for rounding a million terms
+LEAST_WORK = 80  # multiplications for each number that has to be measured and packed
+ROW_COST = 128  # in such numbers, for a row however short
 TINY = 1e-33  # a length that is as good as zero, and still safe to divide by
 
 # The Euclidean length of each row.
@@ -42,6 +45,12 @@ integer_product = replace(st.product, name="integer_product", variant_of=st.prod
 
 def has_integer_products(target: Target) -> bool:
     return target.has("avx512bw" if target.vector_bytes == 64 else "avx2")
+
+
+def repays_packing(product: Node) -> bool:
+    (_, rows, width), terms = product.args[0].type, len(product.window.links.taps)
+    is_wide = min(width, product.type.width) >= LEAST_WIDTH
+    return is_wide and terms * width * product.type.width >= LEAST_WORK * rows * (width + ROW_COST)
 
 
 def with_integer_products(program: Program) -> Program:

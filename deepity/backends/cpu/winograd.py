@@ -48,19 +48,20 @@ _product = replace(
 )
 
 
-def with_winograd(program: Program) -> Program:
-    def convolved(node: Node) -> bool:
-        if node.op is not product or node.args[1].loop:
-            return False
-        window = node.window
-        return (
-            (window.kernel, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-            and min(node.args[0].type.width, node.type.width) >= LEAST_CHANNELS
-            and len(window.links.taps) >= LEAST_SAVING * FREQUENCIES * _patches(window)
-        )
+def suits(node: Node) -> bool:
+    if node.op is not product or node.args[1].loop:
+        return False
+    window = node.window
+    return (
+        (window.kernel, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+        and min(node.args[0].type.width, node.type.width) >= LEAST_CHANNELS
+        and len(window.links.taps) >= LEAST_SAVING * FREQUENCIES * _patches(window)
+    )
 
+
+def with_winograd(program: Program) -> Program:
     return with_replaced(
-        program, convolved, lambda node, x, w: _product(x, w, transformed_weights(w), by=node.attr)
+        program, suits, lambda node, x, w: _product(x, w, transformed_weights(w), by=node.attr)
     )
 
 

@@ -8,13 +8,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from deepity.backends.base import Backend, Runner, Workspace
-from deepity.backends.cpu.integers import has_integer_products, with_integer_products
+from deepity.backends.cpu import integers, winograd
 from deepity.backends.cpu.layout import Buffer, Plain
 from deepity.backends.cpu.runner import Counter, CPURunner
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import MAX_THREADS, default_threads
-from deepity.backends.cpu.winograd import with_winograd
-from deepity.compiler.ir.node import Kind, Type
+from deepity.compiler.ir.node import Kind, Node, Type
 from deepity.compiler.ir.program import Program
 from deepity.compiler.pipeline import planned
 
@@ -43,9 +42,12 @@ class CPUWorkspace(Workspace):
         super().__init__(dtype)
         self.target = target
         self.threads = threads
-        self.low_precision = dtype == "mixed" and has_integer_products(target)
+        self.low_precision = dtype == "mixed" and integers.has_integer_products(target)
         self.variables: dict[str, Buffer] = {}
         self.writes = Counter()
+
+    def may_round(self, product: Node) -> bool:
+        return integers.repays_packing(product) and not winograd.suits(product)
 
     def store(self, name: str, matrix: NDArray[Any]) -> None:
         if name not in self.variables:
@@ -57,4 +59,5 @@ class CPUWorkspace(Workspace):
         return Plain(self.variables[name]).read()
 
     def runner(self, program: Program) -> Runner:
-        return CPURunner(self, planned(with_winograd(with_integer_products(program))))
+        program = winograd.with_winograd(integers.with_integer_products(program))
+        return CPURunner(self, planned(program))

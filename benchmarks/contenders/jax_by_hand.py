@@ -19,7 +19,8 @@ SLOPES = {
 class Jax:
     exp, softmax, log_softmax = map(staticmethod, (jnp.exp, jax.nn.softmax, jax.nn.log_softmax))
     compiled = staticmethod(partial(jax.jit, donate_argnums=0))
-    to_numpy, vjp, join = map(staticmethod, (np.asarray, jax.vjp, jnp.concatenate))
+    to_numpy, vjp = staticmethod(np.asarray), staticmethod(jax.vjp)
+    join, zeros = staticmethod(jnp.concatenate), staticmethod(jnp.zeros)
 
     def __init__(self, activation, unrolled):
         self.activate, self.slope = ACTIVATIONS[activation], SLOPES[activation]
@@ -82,7 +83,7 @@ class JaxLayers(Jax):
     )
     gelu = staticmethod(partial(jax.nn.gelu, approximate=False))
     hard_tanh, one_hot = staticmethod(jax.nn.hard_tanh), staticmethod(jax.nn.one_hot)
-    permuted, indices, zeros = map(staticmethod, (jnp.transpose, jnp.asarray, jnp.zeros))
+    permuted, indices = staticmethod(jnp.transpose), staticmethod(jnp.asarray)
     relu_in_place, fused_cells = relu, ()
 
     def __init__(self, unrolled):

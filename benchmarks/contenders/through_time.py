@@ -41,7 +41,7 @@ def outputs_by_hand(case, library, weights, X):
         return library.linear(None, x, *weights[2 * link : 2 * link + 2])
 
     first = product(0, X)
-    new = [library.array(np.zeros((len(X), *shape))) for shape in case.shapes[1:-1]]
+    new = [library.zeros((len(X), *shape)) for shape in case.shapes[1:-1]]
     for _ in range(case.steps):
         old, new = new, []
         if is_tree:

@@ -31,6 +31,9 @@ class Torch:
 
     weight = array
 
+    def zeros(self, shape):
+        return torch.zeros(shape, device=self.device)
+
     def to_numpy(self, tensor):
         return tensor.cpu().numpy()
 
@@ -119,9 +122,6 @@ class TorchLayers(Torch):
 
     def indices(self, values):
         return torch.as_tensor(values, device=self.device)
-
-    def zeros(self, shape):
-        return torch.zeros(shape, device=self.device)
 
     def one_hot(self, labels, classes):
         return F.one_hot(labels, classes).float()

@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -195,7 +195,10 @@ class PCN(Network[PCModel]):
         """
         if inference_steps is not None:
             steps = aliased_steps(steps, inference_steps)
-        data = self._training_data(X, Y, steps, sequence, tol, clamping)
+        if sequence is None and not clamping:
+            data = self._reader.data(X, Y, True)
+        else:
+            data = self._training_data(X, Y, steps, sequence, tol, clamping)
         if not return_state:
             return float(self._learned(data.take(), steps, None, tol)["energy"])
         refuse(["return_state="] * (not data.lengths), "needs sequence=. See settle(learn=True).")
@@ -218,7 +221,11 @@ class PCN(Network[PCModel]):
         `rule` may be another than the network's own, such as "backprop". For a `sequence` it is
         the mean over the frames, with no update between them.
         """
-        batch, model = self._training_data(X, Y, steps, sequence, tol, clamping).take(), self._model
+        if sequence is None and not clamping:
+            data = self._reader.data(X, Y, True)
+        else:
+            data = self._training_data(X, Y, steps, sequence, tol, clamping)
+        batch, model = data.take(), self._model
         trained = model if rule is None else model.under(rule)
         refuse(
             trained.mid_batch_options,
@@ -226,7 +233,7 @@ class PCN(Network[PCModel]):
             "diagnose, or rule='backprop'.",
         )
         query = Query.of(tuple(batch), tol is not None)
-        steps = self._training_steps(trained, steps, tol)
+        steps = trained.training_steps(steps) if tol is None else self._most_steps(steps, tol)
         # Gradients by the network's own rule are part of training, and keep its rate up to date.
         run, other = self._rate.train, None
         if trained is not model:
@@ -278,8 +285,6 @@ class PCN(Network[PCModel]):
     def _training_data(
         self, X: Any, Y: Any, steps: int | None, sequence: Any, tol: float | None, clamping: Any
     ) -> Data:
-        if X is not None and sequence is None and not clamping:
-            return self._reader.data(X, Y, True)
         clamps, steps = ClampReader(self._model, self._reader), self._timed_steps(steps, tol)
         return clamps.data(marked_inputs(X, sequence), Y, steps, True, **clamping)
 
@@ -287,10 +292,9 @@ class PCN(Network[PCModel]):
         """Those that an intervention's `at` can count."""
         return self._model.settling.training_steps(steps) if tol is None else None
 
-    def _training_steps(self, model: PCModel, steps: int | None, tol: float | None) -> int:
-        if tol is not None and self._stops_early(steps, real_number("tol", tol)):
-            return _query_steps(steps)
-        return model.training_steps(steps)
+    def _most_steps(self, steps: int | None, tol: float) -> int:
+        self._stops_early(steps, real_number("tol", tol))  # which refuses noise
+        return _query_steps(steps)
 
     def diagnose(self, X: Any, Y: Any = None, steps: int | None = None) -> Diagnosis:
         """Each layer's energy, gradient size, dead units, distance from equilibrium, angle to
@@ -327,12 +331,12 @@ class PCN(Network[PCModel]):
         tol: float | None,
         waits: bool = True,
     ) -> dict[str, Array]:
-        model, query = self._model, Query.of(tuple(batch), tol is not None)
-        steps = self._training_steps(model, steps, tol)
+        model = self._model if self._lesions else self._intact
+        query, recipe = _training_recipe(tol is not None, *batch)
+        steps = model.training_steps(steps) if tol is None else self._most_steps(steps, tol)
         if steps < model.least_training_steps and not (query.started or query.carried):
             _warn_of_idle_layers(model, steps)
-        recipe, labels = (programs.training_step, query), self._reader.labels.copy
-        call = Call(model, recipe, query, batch, steps, labels, tol, step, True)
+        call = Call(model, recipe, query, batch, steps, self._reader.labels.copy, tol, step, True)
         if query.carried:  # a frame that was refused must be made good before the next
             return learn_frames(self._rate, call)
         results = self._rate.train(call) if waits else self._rate.attempt(call)
@@ -341,7 +345,8 @@ class PCN(Network[PCModel]):
 
     def _energy(self, batch: Batch, steps: int | None, tol: float | None = None) -> float:
         model, query = self._model, Query.of(tuple(batch), tol is not None, False)
-        steps, batch = self._training_steps(model, steps, tol), self._seeded(batch, _generator(0))
+        steps = model.training_steps(steps) if tol is None else self._most_steps(steps, tol)
+        batch = self._seeded(batch, _generator(0))
         recipe, labels = (programs.settled_energy, query), self._reader.labels.copy
         call = Call(model, recipe, query, batch, steps, labels, tol, None, True)
         frames = each_frame(call, self._rate.query) if query.carried else [self._rate.query(call)]
@@ -363,7 +368,7 @@ class PCN(Network[PCModel]):
         Without `steps` it runs until settled, for 1,000 steps at most. It adds no noise. For a
         `sequence`, it is the last frame's.
         """
-        if X is not None and sequence is None and state is None and not interventions:
+        if sequence is None and state is None and not interventions:
             return self._predict(X, steps)
         read = partial(self._read, steps=steps, state=state, interventions=interventions)
         return self._predict(marked_inputs(X, sequence), steps, read)
@@ -441,7 +446,7 @@ class PCN(Network[PCModel]):
             recipe = programs.input_gradients, query, name, f, units is not None, call.steps > 0
             return self._rate.query(replace(call, recipe=recipe, query=query))
 
-        ports = [x._replace(key=f"gradient/{x.node}") for x in self._reader.inputs]
+        ports = [replace(x, key=f"gradient/{x.node}") for x in self._reader.inputs]
         return data.gathered(slopes, steps, ports, self._reader.chunk_size)
 
     def _read(self, X: Any, steps: int | None, **clamping: Any) -> Data:
@@ -648,6 +653,12 @@ class PCN(Network[PCModel]):
         if noise and tol is not None:
             raise ValueError("tol cannot be used with noise, since sampled states never settle.")
         return tol is not None or (steps is None and not noise)
+
+
+@lru_cache
+def _training_recipe(stop_early: bool, *arguments: str) -> tuple[Query, Recipe]:
+    query = Query.of(arguments, stop_early)
+    return query, (programs.training_step, query)
 
 
 def _warn_of_idle_layers(model: PCModel, steps: int) -> None:

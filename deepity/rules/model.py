@@ -216,6 +216,11 @@ class Model(ABC, Generic[OptionsT]):
         return self._choices + self.wiring.fingerprint()
 
     @cached_property
+    def fixed_signature(self) -> str | None:
+        """The same, if it has no part that a user could change in place."""
+        return None if self.wiring.fingerprint() else self._choices
+
+    @cached_property
     def _choices(self) -> str:
         options = vars(self.options).items()
         fixed = (x for name, x in options if name not in RATES or not isinstance(x, Real | None))

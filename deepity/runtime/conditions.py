@@ -7,7 +7,7 @@ cut into windows with the inputs.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import numpy as np
@@ -44,7 +44,7 @@ class TrainingConditions(Conditions, total=False):
     sample_weight: Any
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class CallReader:
     model: FeedbackModel
     reader: Reader
@@ -188,7 +188,7 @@ def _close_loop(data: Data, number: int, output: str, steps: int) -> None:
         )
     padded = frames[:, np.minimum(np.arange(steps), given - 1)]
     data.arrays[number] = (
-        port._replace(key=frames_key(port.node)),
+        replace(port, key=frames_key(port.node)),
         padded,
         form._replace(has_frames=True),
     )

@@ -47,6 +47,7 @@ class Executor:
         self.fuse = one_of("value for fuse", fuse, (True, False))
         self.parameters, self._row_orders = model.wiring.parameters, model.wiring.row_orders
         self._weight_count = sum(math.prod(p.shape) for p in self.parameters.values())
+        self._gradient_names = [(f"gradient/{k}", k, p.shape) for k, p in self.parameters.items()]
         self.token_inputs = token_inputs(model.wiring)
         self.lock = threading.RLock()
         self.rng = np.random.default_rng()
@@ -112,13 +113,12 @@ class Executor:
         """The results "gradient/<key>", in the shapes of those weights, and "statistic/<name>"."""
         to_numpy, dtype = self.workspace.to_numpy, self.workspace.dtype
         gradients, statistics = Gradients(), {}
-        for name, x in results.items():
-            role, _, key = name.partition("/")
-            if role == "gradient":
-                shape = self.parameters[key].shape
-                gradients[key] = from_matrix(to_numpy(x), shape).astype(dtype, order="C")
-            elif role == "statistic":
-                statistics[key] = to_numpy(x)
+        for name, key, shape in self._gradient_names:
+            if name in results:
+                gradients[key] = from_matrix(to_numpy(results[name]), shape).astype(dtype, "C")
+        for name in results:
+            if name.startswith("statistic/"):
+                statistics[name.removeprefix("statistic/")] = to_numpy(results[name])
         gradients.statistics = statistics
         return gradients
 
@@ -142,12 +142,15 @@ class Executor:
         step: TrainingStep | None = None,
     ) -> dict[str, Array]:
         """Run a program, compiling it on the first call with this model and recipe."""
-        ranks, arguments["learning_rate"] = ALONE, model.options.learning_rate
-        if step:
+        ranks, key = ALONE, recipe
+        if step is None:
+            arguments["learning_rate"] = model.options.learning_rate
+        else:
             arguments["learning_rate"], ranks, arguments["share"] = step
-        key = recipe if ranks is ALONE else (ranks, recipe)
+            key = recipe if ranks is ALONE else (*recipe, ranks)
         with self.lock:
-            _, runners = self.programs.get(model.signature) or self._admit(model)
+            signature = model.fixed_signature or model.signature
+            _, runners = self.programs.get(signature) or self._admit(model)
             if self.token_inputs and (lengths := self.lengths_in(arguments)):
                 model, runners = self._short_programs(model, lengths, arguments["batch"])
             runner = runners.get(key)

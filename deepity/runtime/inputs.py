@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy import ndarray
 
 from deepity.backends.base import Array, Workspace
 from deepity.compiler.trace.tensor import Shape
@@ -24,6 +26,7 @@ from deepity.runtime.samples import (
 Batch = dict[str, Array]
 
 CHECKED_AT_ONCE = 2**20  # elements
+REAL = "fiub"  # kinds of dtype
 
 
 class Data:
@@ -42,31 +45,45 @@ class Data:
         self.count, self.is_single = 0, True
         self.arrays: list[tuple[Port, Array, Form | None]] = []
 
-    def add(self, port: Port, values: Any) -> None:
+    def add(self, port: Port, array: Any) -> None:
         """Class indices go last, since the others' length may be needed to recognise them."""
-        array, form, has_frames = values, None, type(values) is Frames
+        if type(array) is ndarray and array.shape[1:] == port.shape and array.dtype.kind in REAL:
+            form, self.is_single = None, False
+        else:
+            port, array, form = self._as_samples(port, array)
+        self.arrays.append((port, array, form))
+        count = len(array)
+        if not count or (self.count and count != self.count):
+            self._refuse_count()
+        if port.tokens:
+            check_indices(port, array, port.tokens, "token")
+        self.count = count
+
+    def _as_samples(self, port: Port, array: Any) -> tuple[Port, Array, Form | None]:
+        form, has_frames = None, type(array) is Frames
         if has_frames:
-            array, port = values.values, port._replace(key=f"frames/{port.node}")
-        if type(array) is not np.ndarray or array.dtype.kind not in "fiub":
+            array, port = array.values, replace(port, key=f"frames/{port.node}")
+        if type(array) is not ndarray or array.dtype.kind not in REAL:
             array = device_array(port.what, self.ordered(port, array), self.workspace)
         if not array.size:
             raise ValueError(f"{port.what} has no rows: its shape is {array.shape}.")
         if has_frames or array.shape[1:] != port.shape:
             array, form = samples_first(port, array, has_frames, self.count)
-        if port.tokens:
-            check_indices(port.what, array, port.tokens, "token")
-        self.arrays.append((port, array, form))
-        if len(array) != self.count and self.count:
-            sizes = ", ".join(f"{port.what} has {len(x)}" for port, x, _ in self.arrays)
-            raise ValueError(f"Every array must have the same number of rows, but {sizes}.")
-        self.count = len(array)
         if form is None or not form.is_single:
             self.is_single = False
+        return port, array, form
+
+    def _refuse_count(self) -> NoReturn:
+        port, array, _ = self.arrays[-1]
+        if not len(array):
+            raise ValueError(f"{port.what} has no rows: its shape is {array.shape}.")
+        sizes = ", ".join(f"{port.what} has {len(x)}" for port, x, _ in self.arrays)
+        raise ValueError(f"Every array must have the same number of rows, but {sizes}.")
 
     def fitted(self, port: Port) -> Port:
         """A node's port, for as many tokens as this call has."""
         shape = self.wiring.shapes[port.node]
-        return port if shape == port.shape else port._replace(shape=shape, is_short=True)
+        return port if shape == port.shape else replace(port, shape=shape, is_short=True)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -80,19 +97,18 @@ class Data:
     def take(self, chosen: slice | Array | None = None) -> Batch:
         """These samples, or all."""
         batch, dtype = {}, self.workspace.dtype
-        for port, array, form in self.arrays:
-            part = array if chosen is None else array[chosen]
+        for port, part, form in self.arrays:
+            if chosen is not None:
+                part = part[chosen]
             if form:
                 part = form.expanded(part, port.shape, dtype)
             elif part.ndim > 2:
                 part = part.reshape(len(part), -1)
-            batch[port.key] = part if part.dtype == dtype else converted(part, dtype)
+            batch[port.key] = part if part.dtype is dtype else converted(part, dtype)
         return batch
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
-        for first in range(0, self.count, size):
-            part = slice(first, first + size)
-            yield part, self.take(part)
+        return ((part, self.take(part)) for part in _parts(self.count, size))
 
     def require_finite(self) -> None:
         if any(x.dtype.kind not in "biu" for _, x, _ in self.arrays):
@@ -122,24 +138,24 @@ class Data:
 
         `query` must refuse values that are not finite, which a program finds for next to nothing.
         """
-        whole: dict[str, Array] = {}
-        count, returned = self.count, self.returned
-        for first in range(0, count, size):
-            part = None if count <= size else slice(first, first + size)
+        count, returned, whole = self.count, self.returned, {}
+        for part in (None,) if count <= size else _parts(count, size):
             chunk = self.take(part)
             try:
                 results = query(chunk, steps)
             except ValueError:
-                require_finite(chunk, self.labels, first)  # to name the row within the whole
+                # To name the row within the whole.
+                require_finite(chunk, self.labels, part.start if part else 0)
                 raise
             for port in wanted:
-                node, shape = port.node, self.wiring.shapes[port.node]
-                values = shaped(returned(results[port.key]), shape)
+                node, values = port.node, returned(results[port.key])
+                if len(port.shape) > 1:
+                    values = values.reshape(-1, *self.wiring.shapes[node])
                 if part is None:
                     whole[node] = values[0] if self.is_single else values
                     continue
-                if not first:
-                    whole[node] = np.empty_like(values, shape=(count, *shape), order="C")
+                if not part.start:
+                    whole[node] = np.empty_like(values, shape=(count, *values.shape[1:]), order="C")
                 whole[node][part] = values
         return whole[node] if len(whole) == 1 else whole
 
@@ -151,7 +167,16 @@ class Data:
     @property
     def returned(self) -> Callable[[Array], Array]:
         """Gives a runner's result as the user gets it: CuPy's, where the first array was."""
-        return self.workspace.returning(self.arrays[0][1] if self.arrays else None)
+        first = self.arrays[0][1] if self.arrays else None
+        return (
+            self.workspace.to_numpy
+            if type(first) is np.ndarray
+            else self.workspace.returning(first)
+        )
+
+
+def _parts(count: int, size: int) -> Iterator[slice]:
+    return (slice(first, first + size) for first in range(0, count, size))
 
 
 def by_node(what: str, values: Any, names: Sequence[str]) -> Mapping[str, Any]:
@@ -172,7 +197,9 @@ def alone_or_all(values: dict[str, Array]) -> Any:
 
 
 def sample_count(batch: Batch) -> int:
-    return next(iter(batch.values())).shape[-2]  # type: ignore[no-any-return]
+    for array in batch.values():
+        return len(array) if array.ndim == 2 else array.shape[1]
+    return 0
 
 
 def shaped(flat: Array, shape: Shape) -> Array:

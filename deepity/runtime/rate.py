@@ -13,6 +13,7 @@ import numpy as np
 
 from deepity.backends.base import Array
 from deepity.errors import DivergenceError
+from deepity.optimizers.step import REGIME
 from deepity.rules.pc.model import PCModel, Query
 from deepity.rules.pc.programs import keeping_changes, sharpest_curvature
 from deepity.rules.pc.reach import attenuation
@@ -22,10 +23,15 @@ from deepity.runtime.ranks import TrainingStep
 from deepity.runtime.targets import require_usable
 
 DEFAULT_TOL = 1e-4
+# With room for the other numbers too, since a dict that has to grow is slow.
+_DEFAULTS: dict[str, Any] = {"tol": DEFAULT_TOL, "tol_is_default": 1.0} | dict.fromkeys(
+    ("batch", "steps", "inference_rate", "feedback_rate", "learning_rate")
+)
 HIGHEST_RATE, LOWEST_RATE = 0.1, 1e-15
 # Automatic rates lie on a ladder, so that rounding seldom gives two devices different ones.
 RUNG = 2**0.25
 POWER_ITERATIONS = 12
+SHORT_QUERY = 4 * POWER_ITERATIONS  # steps, beyond which measuring first costs little
 # Training measures the curvature at gaps that grow by the first number, up to the second.
 GAP_GROWTH, LONGEST_GAP = 4, 128
 # Settling is stable while rate x curvature is under 2. Queries leave the rate alone up to here.
@@ -46,7 +52,8 @@ POLE_HINT = (
 
 @dataclass(slots=True)
 class Call:
-    """A program that settles, and what to run it on. `labels` names the batch's arrays."""
+    """A program that settles, and what to run it on. The recipe's first argument is the query,
+    and `labels` names the batch's arrays."""
 
     model: PCModel
     recipe: Recipe
@@ -81,14 +88,16 @@ class RateController:
 
     def attempt(self, call: Call) -> dict[str, Array]:
         """Queue a program that learns. Only now and then does this wait for the device."""
-        return self._run(call, self._training_rate(call))
+        rate = call.model.chosen_rate(True)
+        return self._run(call, self._automatic_rate(call) if rate is None else rate)
 
     def train(self, call: Call) -> dict[str, Array]:
         """Run a program that learns, lowering the automatic rate until its "energy" is not NaN."""
         with self.executor.lock:
-            before = self.state
+            before, rate = self.state, call.model.chosen_rate(True)
             try:
-                rate = self._training_rate(call)
+                if rate is None:
+                    rate = self._automatic_rate(call)
                 while math.isnan((results := self._run(call, rate))["energy"]):
                     rate = self._lowered(call, rate)
                     self.state = self.state._replace(automatic_rate=rate)
@@ -102,16 +111,36 @@ class RateController:
 
         Other clamps meet other curvatures, so an automatic rate may be lowered for this call.
         """
-        model, is_training = call.model, call.query.is_training
-        rate = model.chosen_rate(is_training)
+        rate = call.model.chosen_rate(call.query.is_training)
         if rate is None:
             rate = self.state.automatic_rate
             if call.steps:
-                sharpest = self._curvature(call, rate)[0] * _stiffness(model, is_training)
-                rate = rate if rate * sharpest <= STABLE_PRODUCT else _rate_for(sharpest, rate)
+                rate, results = self._stable_rate(call, rate)
+                if results:
+                    return results
         while float((results := self._run(call, rate))["invalid"]):
             rate = self._lowered(call, rate)
         return results
+
+    def _stable_rate(self, call: Call, rate: float) -> tuple[float, dict[str, Array]]:
+        """For a query; and its results, if they have been found on the way.
+
+        A short one is run first, and needs no measurement if none of its steps overshot.
+        """
+        query, results = call.query, {}
+        if call.steps <= SHORT_QUERY and not (query.is_training or query.stop_early):
+            call.query, call.recipe = _seeking_overshoots(*call.recipe)
+            results = self._run(call, rate)
+            if float(results["invalid"]):
+                results = {}
+            elif not float(results.get("overshot", 1)):
+                return rate, results
+        sharpest = self._curvature(call, rate)[0] * _stiffness(call.model, query.is_training)
+        return (
+            (rate, results)
+            if rate * sharpest <= STABLE_PRODUCT
+            else (_rate_for(sharpest, rate), {})
+        )
 
     def with_fixed_noise(self, model: PCModel, batch: Batch) -> Batch:
         """The batch, for a call whose answer must not vary or use up the network's stream."""
@@ -121,22 +150,21 @@ class RateController:
 
     def _run(self, call: Call, rate: float) -> dict[str, Array]:
         """Any noise is drawn from the network's own stream, unless the batch has its "keys"."""
-        model, arguments, tol = call.model, call.batch.copy(), call.tol
-        count = arguments["batch"] = sample_count(arguments)
-        if call.query.is_training and (call.step.share.whole if call.step else count) == 1:
-            model.require_variance()
+        model, executor, arguments = call.model, self.executor, _DEFAULTS | call.batch
+        arguments["batch"] = count = sample_count(call.batch)
         arguments["steps"], arguments["inference_rate"] = call.steps, rate
         arguments["feedback_rate"] = model.options.feedback_rate
-        arguments["tol"], arguments["tol_is_default"] = (
-            (DEFAULT_TOL, 1.0) if tol is None else (tol, 0.0)
-        )
+        if call.tol is not None:
+            arguments["tol"], arguments["tol_is_default"] = call.tol, 0.0
+        if count == 1 and call.query.is_training and not (call.step and call.step.share.whole > 1):
+            model.require_variance()
         if model.draws_noise and "keys" not in arguments:
-            arguments["keys"] = self.executor.noise_keys(model, count, call.step)
-        executor, hops = self.executor, model.least_training_steps
+            arguments["keys"] = executor.noise_keys(model, count, call.step)
+        hops = model.least_training_steps
         if not call.reads_errors or (
             _is_plain_enough(hops, rate, call.steps)
             and not model.rates_vary
-            and not executor.is_scaled
+            and REGIME not in executor.workspace.shapes
         ):
             return executor.run(model, call.recipe, arguments, call.step)
         results = executor.run(model, (keeping_changes, *call.recipe), arguments, call.step)
@@ -170,11 +198,8 @@ class RateController:
                 stacklevel=6,
             )
 
-    def _training_rate(self, call: Call) -> float:
-        model = call.model
-        if (chosen := model.chosen_rate(True)) is not None:
-            return chosen
-        rate, countdown, gap = self.state
+    def _automatic_rate(self, call: Call) -> float:
+        model, (rate, countdown, gap) = call.model, self.state
         if countdown <= 0:
             if model.options.rule != "backprop":
                 sharpest = self._curvature(call, rate)[0] * _stiffness(model, True)
@@ -231,6 +256,11 @@ class RateController:
 @lru_cache
 def _is_plain_enough(hops: int, rate: float, steps: int) -> bool:
     return not steps or attenuation(hops, rate, steps) * LAYER_GAIN**hops >= PLAIN_SHARE
+
+
+def _seeking_overshoots(build: Any, query: Any, *rest: Any) -> tuple[Query, Recipe]:
+    query = query._replace(seeks_overshoots=True)
+    return query, (build, query, *rest)
 
 
 def _stiffness(model: PCModel, is_training: bool) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -33,6 +34,11 @@ class Reader:
         self.port = cache(partial(_port, wiring))
         self._shortened = lru_cache(MOST_LENGTHS)(partial(shortened, wiring))
         self._ends = {what: _ends(wiring, what) for what in "XY"}
+        # Each is None unless it is the only one, and has the same shape in every call.
+        self._lone_ends = [
+            ports[0] if len(ports) == 1 and not executor.token_inputs else None
+            for ports in self._ends.values()
+        ]
         self.inputs, self.outputs = (
             [self.port("state", name) for name in names]
             for names in (wiring.inputs, wiring.outputs)
@@ -48,11 +54,19 @@ class Reader:
 
     def data(self, X: Any, Y: Any = None, to_learn: bool = False, whose: str = "") -> Data:
         """X and Y, checked but not yet converted. `whose` goes before their names in errors."""
-        data, given = self.empty(to_learn), self.ports("X", X, whose)
-        for port, values in self._measured(data, given) if self.executor.token_inputs else given:
-            data.add(port, values)
-        for port, values in self.ports("Y", Y, whose, data) if Y is not None else ():
-            data.add(port, values)
+        x, y = self._lone_ends
+        ordered = self._learning_order if to_learn else self._ordered
+        data = Data(self.wiring, self.executor.workspace, ordered)
+        if x and not whose and hasattr(X, "shape"):
+            data.add(x, X)
+        else:
+            for port, values in self._measured(data, self.ports("X", X, whose)):
+                data.add(port, values)
+        if y and not whose and hasattr(Y, "shape"):
+            data.add(y, Y)
+        elif Y is not None:
+            for port, values in self.ports("Y", Y, whose, data):
+                data.add(port, values)
         return data
 
     def empty(self, to_learn: bool = False) -> Data:
@@ -80,18 +94,20 @@ class Reader:
         self, roles: Mapping[str, Any], count: int | None, to_learn: bool = False
     ) -> tuple[Data, Batch]:
         """The values that a query gives nodes in each role, such as "clamp", as `count` samples."""
-        data, classes, given = self.empty(to_learn), [], []
+        data, given, classes = self.empty(to_learn), [], []
         for role, values in roles.items():
-            for name, x in node_dict(role, values).items():
+            for name, x in (values if type(values) is dict else node_dict(role, values)).items():
                 given.append((self.port(role, name), x))
-        for port, x in self._measured(data, given) if self.executor.token_inputs else given:
+        if self.executor.token_inputs:
+            given = self._measured(data, given)
+        for port, x in given:
             classes.append((port, x)) if port.classes else data.add(port, x)
         for port, x in classes:
             data.add(port, x)
-        if not data.count and count is None:
+        if count is None and not data.count:
             raise ValueError("With no clamp and no start, batch= must give the number of rows.")
         count = data.count if count is None else whole_number("batch", count)
-        if data.count not in (0, 1, count):
+        if data.count != count and data.count > 1:
             raise ValueError(f"batch={count}, but the arrays have {data.count} rows.")
         self.require_room(count)
         batch = data.take() if data.count else {"keys": np.zeros((count, 2))}
@@ -165,12 +181,12 @@ def _ends(wiring: Wiring, what: str, whose: str = "") -> list[Port]:
     names = wiring.inputs if what == "X" else wiring.outputs
     labels = [what] if len(names) == 1 else [f"{what}[{name!r}]" for name in names]
     return [
-        _port(wiring, "clamp", name)._replace(what=whose + label, classes=what == "Y")
+        replace(_port(wiring, "clamp", name), what=whose + label, classes=what == "Y")
         for name, label in zip(names, labels, strict=True)
     ]
 
 
 def node_dict(role: str, values: Any) -> Mapping[str, Any]:
-    if type(values) is not dict and not isinstance(values, Mapping):
+    if not isinstance(values, Mapping):
         raise TypeError(f"{role} must be a dict from node names to arrays.")
     return values

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from deepity.backends.base import Array, Workspace
 from deepity.compiler.trace.tensor import Shape
+
+MOST_TABULATED = 256  # classes, whose one-hot rows are looked up
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Frames:
     values: Any
 
 
-class Port(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Port:
     """Where an array goes: the argument `key`. `what` is the user's name for it, such as "X"."""
 
     key: str
@@ -41,18 +45,33 @@ class Form(NamedTuple):
 
     def expanded(self, part: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """Some samples as a runner takes them: (batch, n), or (steps, batch, n)."""
-        leading = part.shape[: 1 + self.has_frames]
-        if (axis := self.class_axis) is not None:
-            indices = part.reshape(*leading, math.prod(shape[:axis]), 1, -1)
-            part = indices == np.arange(shape[axis], like=part)[:, None]
-        part = converted(part.reshape(*leading, -1), dtype)
-        return part.swapaxes(0, 1) if self.has_frames else part
+        axis, has_frames, _ = self
+        flat = (*part.shape[: 1 + has_frames], -1)
+        if axis is None:
+            part = converted(part.reshape(flat), dtype)
+        elif type(part) is np.ndarray and axis == len(shape) - 1 and shape[axis] <= MOST_TABULATED:
+            rows = part.astype(np.intp, copy=False)
+            part = _identity(shape[axis], dtype).take(rows, 0).reshape(flat)
+        else:
+            indices = part.reshape(*flat[:-1], math.prod(shape[:axis]), 1, -1)
+            part = (
+                (indices == np.arange(shape[axis], like=part)[:, None]).reshape(flat).astype(dtype)
+            )
+        return part.swapaxes(0, 1) if has_frames else part
 
 
+_form = cache(Form)
+
+
+@lru_cache(8)
+def _identity(width: int, dtype: np.dtype[Any]) -> Array:
+    return np.eye(width, dtype=dtype)
+
+
+@np.errstate(over="ignore")
 def converted(array: Array, dtype: np.dtype[Any]) -> Array:
     """A value that is too large becomes infinite, and is refused with the others."""
-    with np.errstate(over="ignore"):
-        return array.astype(dtype, copy=False)
+    return array.astype(dtype, copy=False)
 
 
 def samples_first(port: Port, array: Array, has_frames: bool, count: int) -> tuple[Array, Form]:
@@ -64,10 +83,10 @@ def samples_first(port: Port, array: Array, has_frames: bool, count: int) -> tup
     lead, found = 1 + has_frames, array.shape
     if port.is_short and found[lead - 1 :] == shape:  # even where that is one token
         is_single = True
-    elif len(found) >= lead and _fits(found[lead:], shape):
-        is_single = False
     elif port.classes and _are_classes(what, array, shape, lead, count):
         axis, is_single = 0, len(found) < lead
+    elif len(found) >= lead and _fits(found[lead:], shape):
+        is_single = False
     elif found[lead:] == _without_classes(port):
         axis, is_single = port.class_axis, False
     elif len(found) >= lead - 1 and _is_one_sample(found[lead - 1 :], shape):
@@ -80,9 +99,8 @@ def samples_first(port: Port, array: Array, has_frames: bool, count: int) -> tup
     elif has_frames:
         array = array.swapaxes(0, 1)
     if axis is not None:
-        repair = f" Targets that are not classes must have shape ({_listed('rows', *shape)})."
-        check_indices(what, array, shape[axis], "class", repair)
-    return array, Form(axis, has_frames, is_single)
+        check_indices(port, array, shape[axis], "class")
+    return array, _form(axis, has_frames, is_single)
 
 
 def fewer_tokens(port: Port, values: Any) -> int | None:
@@ -204,14 +222,23 @@ def _without_classes(port: Port) -> Shape | None:
     return None if axis is None or len(shape) < 2 else shape[:axis] + shape[axis + 1 :]
 
 
-def check_indices(what: str, indices: Array, count: int, noun: str, repair: str = "") -> None:
+def check_indices(port: Port, indices: Array, count: int, noun: str) -> None:
+    flat = indices.ravel()
+    # These take a fraction of the time that `min` and `max` do on a small batch.
+    if flat.dtype.kind in "iu" and flat[flat.argmin()] >= 0 and flat[flat.argmax()] < count:
+        return
     with np.errstate(invalid="ignore"):
         valid = (indices >= 0) & (indices < count) & (indices % 1 == 0)
     if not valid.all():
-        place = np.unravel_index(int(valid.argmin()), valid.shape)
-        plural = noun + "es" if noun.endswith("s") else noun + "s"
+        place, shape = (
+            np.unravel_index(int(valid.argmin()), valid.shape),
+            _listed("rows", *port.shape),
+        )
+        plural, repair = "tokens", ""
+        if noun == "class":
+            plural, repair = "classes", f" Targets that are not classes must have shape ({shape})."
         raise ValueError(
-            f"{what} has {noun} {indices[place]} in row {place[0]}; {plural} run from 0 to "
+            f"{port.what} has {noun} {indices[place]} in row {place[0]}; {plural} run from 0 to "
             f"{count - 1}.{repair}"
         )
 

@@ -57,6 +57,8 @@ def marked_target(what: str, values: Any, shape: Shape, X: Data, loss_at: str) -
     """A target, marked as `Frames` if it has one for each step."""
     y = values if hasattr(values, "shape") else real_array(what, values)
     found, rows = tuple(y.shape), X.count
+    if loss_at != "all" and found == (rows, *shape):
+        return y
     if X.is_single and loss_at == "all" and _has_steps_but_no_rows(found, shape):
         return Frames(y)
     could_list_frames = len(shape) == 1 and found[1:] in ((rows,), (rows, 1))

@@ -38,7 +38,7 @@ class Unroller:
 
     def enough_steps(self, model: FeedbackModel, batch: Batch, steps: int | None) -> int:
         count, needed = self.steps(model, batch, steps), model.steps_to_reach
-        if count < max(needed.values()) and not (count and is_carried(batch)):
+        if count < model.steps_to_reach_all and not (count and is_carried(batch)):
             output = max(needed, key=needed.__getitem__)
             raise ValueError(
                 f"The input needs {needed[output]} steps to reach {output!r} on the "
@@ -191,8 +191,14 @@ class Unroller:
         scalars: Mapping[str, float] = {},
         step: TrainingStep | None = None,
     ) -> dict[str, Array]:
-        sizes = {"batch": sample_count(batch), "steps": steps, "start": 0, "last": steps - 1}
-        arguments = {**batch, **sizes, **scalars}
+        arguments: Batch = {
+            "batch": sample_count(batch),
+            "steps": steps,
+            "start": 0,
+            "last": steps - 1,
+        }
+        arguments |= batch
+        arguments |= scalars
         for name in model.wiring.inputs if model.options.init == "forward" else ():
             if frames_key(name) in batch:
                 arguments[f"opening/{name}"] = batch[frames_key(name)][0]

@@ -107,6 +107,30 @@ def test_queries_never_return_states_that_blew_up(device):
             query()
 
 
+def test_a_short_query_measures_the_curvature_only_if_a_step_overshot(schedule, monkeypatch):
+    def settled(net, clamp, steps):
+        keys, run = [], net._executor.run
+        spy = lambda *x: keys.append(x[1][0].__name__) or run(*x)  # noqa: E731
+        monkeypatch.setattr(net._executor, "run", spy)
+        return net.settle(clamp, steps).states["h1"], "sharpest_curvature" in keys
+
+    def linear(*gains):
+        return chain(*gains, dtype="float64", schedule=schedule, fuse=False)
+
+    clamp = {"input": X, "output": Y}
+    states, measured = settled(linear(1, 2), clamp, 10)
+    assert not measured
+    assert_close(states, (X + 2 * Y) / 5 + 0.5**10 * (X - (X + 2 * Y) / 5))
+    # At 0.1 the one stiff unit would swing ever wider, though too little to raise the energy.
+    for steps in (1, 5, 40):
+        net, nearly = linear(1, 1), np.hstack([4.6 * X[:, :1] + 0.2, Y[:, 1:] / 3 + X[:, 1:]])
+        net.load_state_dict({"0.weight": np.eye(4), "1.weight": np.diag([4.6, 1, 1, 1])})
+        states, measured = settled(net, clamp | {"output": nearly}, steps)
+        assert measured
+        assert np.all(states[:, 0] > X[:, 0])
+        assert np.all(states[:, 0] - X[:, 0] < 1.01 * 0.2 * 4.6 / (1 + 4.6**2))
+
+
 def test_an_overflow_is_not_blamed_on_the_rate(device):
     net = chain(1e30, 1e30, device=device)
     for call in (lambda: net.predict(X), lambda: net.train_step(X, Y)):

@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from deepity.compiler.autodiff.gradients import has_poles
 from deepity.compiler.ir.node import tracing
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import are_finite, batch_mean, batch_sum, samples, total, variable
+from deepity.compiler.trace.batch import (
+    are_finite,
+    argument,
+    batch_mean,
+    batch_sum,
+    samples,
+    total,
+    variable,
+)
 from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
 from deepity.errors import refuse, whole_number
@@ -31,7 +39,7 @@ from deepity.rules.pc.direct_feedback import DirectFeedback
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.error_based import ErrorBasedEnergy
 from deepity.rules.pc.experiments import checked_changes
-from deepity.rules.pc.modifiers import Delays, Langevin, Modifier, Solving
+from deepity.rules.pc.modifiers import Delays, Langevin, Modifier, Overshoots, Solving
 from deepity.rules.pc.options import PCOptions, varies
 from deepity.rules.pc.precisions import learned_precision, precision_names
 from deepity.rules.pc.published import Backprop, as_rule
@@ -44,7 +52,7 @@ from deepity.rules.pc.reach import (
 )
 from deepity.rules.pc.rule import Rule
 from deepity.rules.pc.settling import Settling, settle
-from deepity.rules.pc.solvers import MomentumSolver, Solver, as_solver
+from deepity.rules.pc.solvers import GradientSolver, MomentumSolver, Solver, as_solver
 from deepity.rules.pc.start import starting_states, swept_states, with_held_statistics
 from deepity.rules.targets import misfits
 from deepity.rules.terms import Term, terms_of
@@ -72,6 +80,7 @@ class Query(NamedTuple):
     weighted: bool = False  # each sample counts by its "weight"
     is_training: bool = False  # as layers see it
     keeps_changes: bool = False  # to full precision, and Adam is told each error's scale
+    seeks_overshoots: bool = False  # which would show that the rate may be too high
     intervened: tuple[str, ...] = ()  # the arguments of its interventions
     watched: tuple[str, ...] = ()  # the junctions and edges to report
 
@@ -112,9 +121,8 @@ class Query(NamedTuple):
     @property
     def beginning(self) -> Query:
         """All that decides where its states start, and what energy they meet."""
-        return self._replace(
-            disturbed=(), noisy=True, stop_early=False, record=False, weighted=False, watched=()
-        )
+        kept = "masked", "started", "sweep", "carried", "is_training", "intervened"
+        return Query(self.clamped, **{name: getattr(self, name) for name in kept})
 
     def with_interventions(self, arguments: Iterable[str]) -> Query:
         return self._replace(intervened=intervention_arguments(arguments))
@@ -128,6 +136,7 @@ class Outcome:
     settling: Settling
     cost: Tensor
     limit: Tensor
+    overshot: Tensor | None = None  # for each sample, where that was sought and can be told
 
     @property
     def is_valid(self) -> Tensor:
@@ -306,8 +315,9 @@ class PCModel(Model[PCOptions]):
     # Steps
 
     def training_steps(self, steps: int | None) -> int:
-        steps = self._default_steps if steps is None else whole_number("steps", steps, least=0)
-        return 0 if type(self.rule) is Backprop else steps
+        if type(steps) is not int or steps < 0:
+            steps = self._default_steps if steps is None else whole_number("steps", steps, least=0)
+        return 0 if self.options.rule == "backprop" else steps
 
     @cached_property
     def _default_steps(self) -> int:
@@ -432,6 +442,10 @@ class PCModel(Model[PCOptions]):
         if options.noise and query.noisy:
             modifiers.append(Langevin(float(options.noise)))
         modifiers += more
+        is_plain = len(modifiers) == 1 and type(self.solver) is GradientSolver
+        is_changed = query.intervened or query.disturbed or query.keeps_changes
+        seeks = query.seeks_overshoots and is_plain and not is_changed and self._descends(energy)
+        modifiers = [Overshoots(), *modifiers] if seeks else modifiers
         # No path between two nodes is longer than this.
         crossing = len(energy.free) + sum(lags.values())
         disturbance = self.given("disturbance", query.disturbed)
@@ -454,7 +468,10 @@ class PCModel(Model[PCOptions]):
             limit = before + abs(before) + DESCENT_SLACK
         else:
             limit = before + WANDERING_GROWTH * (abs(before) + elements * (1 + options.noise**2))
-        return Outcome(start, settling, settling.energy.cost(settling.states), limit)
+        overshot = None
+        if seeks:
+            overshot = Overshoots().found(settling.memories[0], argument("steps"), settling.pulls)
+        return Outcome(start, settling, settling.energy.cost(settling.states), limit, overshot)
 
     def _descends(self, energy: NetworkEnergy) -> bool:
         """Whether every move is down the energy's own gradient."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import spread, variable
+from deepity.compiler.trace.batch import per_sample, spread, variable, zero_samples
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.errors import one_of
 from deepity.graphs.graph import Edge
@@ -19,6 +19,8 @@ from deepity.rules.pc.start import noise
 # One step of an optimiser: from gradients and the variables changed so far, their new values.
 Optimize = Callable[[Tensors, Tensors], Tensors]
 Memory = dict[Any, Tensor]
+
+_EXCESS, _OVERSHOT = ("excess",), ("overshot",)  # tuples cannot clash with a node's name
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,45 @@ class Solving(Modifier):
         memory = {slot: step.memory[name, slot] for slot in self.solver.slots}
         rate, depth = step.energy.rate(name, state), len(step.energy.settling)
         return Move(name, state, rate, spread(step.number, state), memory, depth)
+
+
+class Overshoots(Modifier):
+    """Notes the samples for which plain descent may have taken too long a step. It goes first.
+
+    A step multiplies the pull along each curvature c by 1 - rate c, which is below -1 where it is
+    unstable. So while no step changes the pull by more than its length, such directions hold under
+    half of it. A node whose pull turns back is noted too, since a larger one could hide that.
+    """
+
+    def first_memory(self, energy: NetworkEnergy, start: Tensors) -> Memory:
+        pulls: Memory = {name: ops.zeros_like(start[name]) for name in energy.settling}
+        return pulls | {_EXCESS: zero_samples(()), _OVERSHOT: zero_samples(())}
+
+    def observe(self, step: Step, states: Tensors) -> None:
+        self._close(step.memory, step.number)
+
+    def move(self, step: Step, name: str, state: Tensor, displacement: Tensor) -> Tensor:
+        self._compare(step.memory, name, displacement)
+        return displacement
+
+    def found(self, memory: Memory, steps: Tensor, last_pulls: Tensors) -> Tensor:
+        """1 for each such sample, once settling has ended."""
+        memory = dict(memory)
+        self._close(memory, steps)
+        for name in (x for x in last_pulls if x in memory):
+            self._compare(memory, name, last_pulls[name])
+        self._close(memory, steps + 1)
+        return memory[_OVERSHOT]
+
+    def _compare(self, memory: Memory, name: str, pull: Tensor) -> None:
+        along, memory[name] = per_sample(pull * memory[name]), pull
+        # |pull - before|^2 - |before|^2
+        memory[_EXCESS] += per_sample(ops.square(pull)) - 2 * along
+        memory[_OVERSHOT] |= along < 0
+
+    def _close(self, memory: Memory, pulls_seen: Tensor) -> None:
+        memory[_OVERSHOT] |= (memory[_EXCESS] > 0) & (pulls_seen > 1)
+        memory[_EXCESS] = zero_samples(())
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from deepity.compiler.ir.program import Program
-from deepity.compiler.trace.batch import are_finite
+from deepity.compiler.trace.batch import are_finite, batch_sum
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Tensors
 from deepity.rules.experiments import Score
@@ -92,6 +92,8 @@ def input_gradients(
 
 
 def _checked(model: PCModel, query: Query, outcome: Outcome, results: Tensors) -> Program:
+    if outcome.overshot is not None:
+        results = results | {"overshot": batch_sum(outcome.overshot)}
     return program_of(results | {"invalid": outcome.invalid_samples + (1 - model.is_usable(query))})
 
 

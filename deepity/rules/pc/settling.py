@@ -40,7 +40,7 @@ def settle(
     disturbance: Mapping[str, Tensor] = {},
     keeps_changes: bool = False,
 ) -> Settling:
-    """Run the call's `steps` steps at its `inference_rate`. The first modifier is the solver.
+    """Run the call's `steps` steps at its `inference_rate`. A solver is among the modifiers.
 
     After `least_steps`, if given, a sample stops once no element of its gradient exceeds the
     call's `tol`. `disturbance` shifts a node's starting value, and each new one.

@@ -129,6 +129,10 @@ class FeedbackModel(Model[FeedbackOptions]):
                 started.add(name)
         return {x: 1 if x in started else self.schedule.steps_to_reach(x) for x in wiring.outputs}
 
+    @cached_property
+    def steps_to_reach_all(self) -> int:
+        return max(self.steps_to_reach.values())
+
     def steps_for_gradients(self) -> dict[str, float]:
         return self.steps_to_use
 

@@ -61,8 +61,8 @@ def test_every_built_in_part_and_network_can_be_saved():
 
 def test_every_published_model_saves_without_custom_parts():
     encoder = Encoder()
-    # These three return networks, and their own tests save them.
-    for name in sorted({*dp.models.__all__} - {"cornet_rt", "prednet", "predify"}):
+    # The first three return networks, which their own tests save. The last is not a model.
+    for name in sorted({*dp.models.__all__} - {"cornet_rt", "prednet", "predify", "sample_text"}):
         encoder.value(getattr(dp.models, name)(*["BLT"] * (name == "spoerer")))
     assert not encoder.custom
 

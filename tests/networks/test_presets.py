@@ -7,6 +7,13 @@ import deepity as dp
 (X, LABELS), TEST = dp.datasets.mnist_sample()
 PRESETS = [getattr(dp, name) for name in dp.networks.presets.__all__]
 ACTIVATIONS = dp.Sigmoid(), dp.TanH(), dp.ReLU(), dp.LeakyReLU(), dp.HardTanH(), dp.GeLU()
+# These have SimplePCN's options and schedule, as a test below shows, so one activation will do.
+ALIKE = dp.SequentialPCN, dp.SimpleConvolutionalPCN
+LEARNERS = [
+    pytest.param(preset, x, id=f"{preset.__name__}-{x!r}")
+    for preset in PRESETS
+    for x in ([dp.ReLU()] if preset in ALIKE else ACTIVATIONS)
+]
 RATES = {"learning_rate": 1e-6, "inference_rate": 0.1, "feedback_rate": 1e-4}
 
 
@@ -14,8 +21,7 @@ def layers(hidden, activation):
     return dp.Linear(784, hidden), activation, dp.Linear(hidden, 10)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(("preset", "activation"), LEARNERS)
 def test_every_preset_learns_with_every_activation(preset, activation, device):
     net = preset(*layers(128, activation), input_shape=784, batch_size=32, device=device)
     net.configure(seed=0)

@@ -198,7 +198,7 @@ def alone_or_all(values: dict[str, Array]) -> Any:
 
 def sample_count(batch: Batch) -> int:
     for array in batch.values():
-        return len(array) if array.ndim == 2 else array.shape[1]
+        return array.shape[-2]  # type: ignore[no-any-return]
     return 0
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from deepity.backends.cpu.emitter import I64, WORD, Emitter, Int
-from deepity.backends.cpu.layout import View
+from deepity.backends.cpu.layout import View, When
 
 MAX_CHUNK_ROWS = 160
 SCRATCH_BYTES = 2 * MAX_CHUNK_ROWS * 5 * 64  # two chunks of the widest panel
@@ -29,6 +29,8 @@ class Context(NamedTuple):
     part: Any
     parts: Any
     thread: Any
+    block_thread: Any  # as in `When`
+    block: Any
     scratch: Any  # this thread's room for a chunk
     steps: Any
     mailboxes: Any
@@ -41,6 +43,10 @@ class Context(NamedTuple):
     @classmethod
     def load(cls, e: Emitter, address: Int) -> Context:
         return cls._make(e.load_word(address, index) for index in range(len(cls._fields)))
+
+    @property
+    def when(self) -> When:
+        return When(self.step, self.block_thread, self.block)
 
     def goes_on(self, e: Emitter) -> Int:
         return load_shared(e, self.stop).equals(0)
@@ -95,6 +101,7 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
     places = (count + grid.chunk_samples - 1) // grid.chunk_samples * each
     inner = shared.select(places, grid.panels)
     start, stop = context.share_of(places * grid.panels)
+    when = e.on_stack(context.when)
     with e.loop(start, stop) as turn, e.when(context.goes_on(e)):
         job = (shared & (context.backwards > 0)).select(start + stop - 1 - turn, turn)
         slow, fast = job // inner, job % inner
@@ -104,13 +111,13 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
         samples = (count - done).at_most(grid.chunk_samples)
         positions = (grid.positions - position).at_most(grid.chunk_positions)
         unfinished = grid.epilogue.differs(0)
-        in_place = grid.result.at(context.step, panel, sample, position)
+        in_place = grid.result.now(context.when, panel, sample, position)
         tile = unfinished.select(context.scratch, in_place)
         yield Chunk(panel, sample, samples, number, position, positions, tile)
         together = (grid.is_one_run > 0).select(samples, 1)
         with e.when(unfinished), e.loop(0, samples, together) as index:
             made = tile + index * grid.chunk_positions * grid.row_bytes
-            where = context.step, panel, sample + index, position
+            where = when, panel, sample + index, position
             e.invoke(grid.epilogue, *where, together * positions, made)
 
 

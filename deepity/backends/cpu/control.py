@@ -51,7 +51,7 @@ def repeat(e: Emitter, call: Int, /, command: Int, reverse: Int, running: View) 
         with e.when(running.address.differs(0)):
             active.value = e.word(0)
             with e.loop(context.first, context.first + context.count) as row:
-                moving = e.load_scalar(running.at(sample=row)).differs(0)
+                moving = e.load_scalar(running.now(context.when, sample=row)).differs(0)
                 active.value = moving.select(e.word(1), active.value)
         done.value += 1
 
@@ -64,7 +64,7 @@ def sample_blocks(e: Emitter, call: Int, /, command: Int, most_samples: Int) -> 
     rows = (stop - start + blocks - 1) // blocks
     with e.loop(start, stop, rows) as first:
         block = context._replace(first=first, count=(stop - first).at_most(rows), part=0, parts=1)
-        e.invoke(command, e.on_stack(block))
+        e.invoke(command, e.on_stack(block._replace(block_thread=context.thread, block=first)))
 
 
 @contextmanager

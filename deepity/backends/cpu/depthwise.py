@@ -27,7 +27,7 @@ def depthwise(
         each_row(e, context, grid) as (panel, sample, position, row),
         e.loop(0, grid.row_bytes, e.vector_bytes) as column,
     ):
-        total, image = e.variable(e.vector(0)), x.at(context.step, panel, sample) + column
+        total, image = e.variable(e.vector(0)), x.now(context.when, panel, sample) + column
         with e.loop(0, taps) as tap:
             source = e.load_word(table, position * taps + tap)
             with e.when(source >= 0):

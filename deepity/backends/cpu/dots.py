@@ -52,7 +52,7 @@ def dots(e: Emitter, call: Int, /, grid: Grid, x: View, weights: View, parts: Pa
         e.loop(0, row_count, 2) as top,
     ):
         pair = [rows + row * ROW_BYTES for row in (top, (top + 1).at_most(row_count - 1))]
-        a = [x.at(context.step, sample=chunk.sample) + e.load_word(row) for row in pair]
+        a = [x.now(context.when, sample=chunk.sample) + e.load_word(row) for row in pair]
         b = weights.at(position=chunk.panel * columns + column)
         sums = [[e.variable(e.vector(0)) for _ in range(half)] for _ in pair]
         with e.loop(segments, segments + count * SEGMENT_BYTES, SEGMENT_BYTES) as segment:

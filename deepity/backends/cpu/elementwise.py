@@ -7,7 +7,7 @@ from typing import NamedTuple
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.integers import integer_product
-from deepity.backends.cpu.layout import View
+from deepity.backends.cpu.layout import View, When
 from deepity.backends.cpu.vector_math import evaluate
 from deepity.compiler.ir.node import Constant, Kind, Node, Op
 from deepity.compiler.plan.fusion import Kernel
@@ -57,7 +57,7 @@ def is_one_run(kernel: Kernel) -> bool:
 
 def epilogue(
     e: Emitter,
-    step: Int,
+    moment: Int,
     panel: Int,
     sample: Int,
     position: Int,
@@ -72,8 +72,9 @@ def epilogue(
     registers: int,
 ) -> None:
     e.use_registers(registers)
-    sources = [view.at(step, panel, sample, position) for view in operands]
-    destinations = [view.at(step, panel, sample, position) for view in outputs]
+    when = When._make(e.load_word(moment, field) for field in range(len(When._fields)))
+    sources = [view.now(when, panel, sample, position) for view in operands]
+    destinations = [view.now(when, panel, sample, position) for view in outputs]
     values: dict[int, Real] = {}
 
     # What is the same for the whole chunk is loaded first.
@@ -81,7 +82,7 @@ def epilogue(
         if op == "constant":
             values[number] = e.vector(args[0])
         elif op == "step":
-            values[number] = e.splat(step)
+            values[number] = e.splat(when.step)
         elif op == "once":
             values[number] = e.splat(e.load_scalar(sources[int(args[0])]))
 

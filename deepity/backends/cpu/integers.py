@@ -86,7 +86,7 @@ def measure(e: Emitter, call: Int, /, grid: Grid, x: View, width: Int, offsets: 
     """Dividing by the largest element first keeps a deep error's squares from underflowing."""
     context, vectors = Context.load(e, call), (width + e.lanes - 1) // e.lanes
     with each_row(e, context, grid) as (_, sample, position, row):
-        source = x.at(context.step, 0, sample, position)
+        source = x.now(context.when, 0, sample, position)
         peak, squares = e.variable(e.vector(TINY)), e.variable(e.vector(0))
         with e.loop(0, vectors) as vector:
             size = e.math("fabs", _vector(e, source, width, offsets, vector))
@@ -105,7 +105,7 @@ def pack(
     words, halves = ir.VectorType(I32, e.lanes), ir.VectorType(ir.IntType(16), 2 * e.lanes)
     rounder = 1.5 * 2**23  # adding this leaves a whole number in the lowest bits
     with each_row(e, context, grid) as (panel, sample, position, row), e.loop(0, vectors) as index:
-        source, factor = (view.at(context.step, 0, sample, position) for view in (x, factors))
+        source, factor = (view.now(context.when, 0, sample, position) for view in (x, factors))
         first, scale = 2 * (panel * vectors + index), e.load_repeated(factor, 0, 1)
         low, high = (
             e.fma(_vector(e, source, width, offsets, first + n), scale, rounder) for n in (0, 1)

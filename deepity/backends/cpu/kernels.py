@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from copy import copy
 from functools import cache
 
 import numpy as np
@@ -63,11 +62,6 @@ class KernelBinder:
         self._parts, self._runs_of = cache(segments.parts_of), cache(segments.runs_of)
         self._tap_sets = cache(lambda window: len(np.unique(segments.tap_sets(window))))
         self._rooms = winograd.Rooms(threads)
-
-    def on(self, buffers: Mapping[Node, Buffer]) -> KernelBinder:
-        binder = copy(self)
-        binder.buffers = buffers
-        return binder
 
     def buffer(self, value: Node) -> Buffer:
         return self.buffers[self.plan.home(value.args[0] if value in self.avoided else value)]

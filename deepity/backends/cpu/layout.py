@@ -28,6 +28,12 @@ ONE = Sizes(1, 1)
 _starts = itertools.count(0, 25 * CACHE_LINE)
 
 
+class When(NamedTuple):
+    step: Any
+    thread: Any  # whose block of samples this is
+    block: Any  # its first sample
+
+
 class View(NamedTuple):
     """A buffer's address and its strides in bytes. A stride of zero repeats the values."""
 
@@ -36,6 +42,11 @@ class View(NamedTuple):
     panel: Any
     sample: Any
     position: Any
+    thread: Any = 0  # unless 0, each thread has a copy that holds only the block that it is at
+
+    def now(self, when: When, panel: Any = 0, sample: Any = 0, position: Any = 0) -> Any:
+        sample -= self.thread.differs(0).select(when.block, 0)
+        return self.at(when.step, panel, sample, position) + when.thread * self.thread
 
     def at(self, frame: Any = 0, panel: Any = 0, sample: Any = 0, position: Any = 0) -> Any:
         offset = frame * self.frame + panel * self.panel + sample * self.sample
@@ -79,6 +90,8 @@ def unpadded(plan: Plan, lanes: int) -> set[Node]:
 
 
 class Buffer:
+    """With `threads`, it is local: each has a copy."""
+
     def __init__(
         self,
         type: Type,
@@ -86,6 +99,7 @@ class Buffer:
         dtype: np.dtype[Any],
         sizes: Sizes = ONE,
         padded: bool = True,
+        threads: int = 0,
     ) -> None:
         self.type = type
         self.lanes = lanes = target.vector_bytes // dtype.itemsize
@@ -99,7 +113,9 @@ class Buffer:
         # A transpose reads whole blocks, so up to a panel's width of rows past the last.
         slack = WIDEST_PANEL * self.columns if is_shared and positions > 1 else lanes
         size = math.prod(spaced)
-        memory = aligned_zeros(size + slack, dtype)
+        # A core fetches ahead of its rows, and would take a neighbour's from under it.
+        pitch = (size * dtype.itemsize // PAGE + 2) * PAGE
+        memory = aligned_zeros(size + slack + max(0, threads - 1) * pitch // dtype.itemsize, dtype)
         self.array = memory[:size].reshape(spaced)[:, :, :rows].reshape(shape)
         self.address: int = memory.ctypes.data
         panel = spaced[2] * self.row_bytes
@@ -109,16 +125,13 @@ class Buffer:
             panel * (type.width > 1),
             positions * self.row_bytes * (not is_shared),
             self.row_bytes * (positions > 1),
+            pitch * bool(threads),
         )
 
     def view(self, block_rows: int = 0) -> View:
         """In a kernel over a shared matrix, its blocks of `block_rows` rows stand for samples."""
         view = self._view
         return view._replace(sample=block_rows * view.position) if block_rows else view
-
-    @property
-    def sample_bytes(self) -> int:
-        return self.panels * self.type.positions * self.row_bytes
 
 
 class Plain:

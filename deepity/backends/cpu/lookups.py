@@ -11,7 +11,7 @@ from deepity.backends.cpu.reductions import in_passes, sample_blocks
 def gather(e: Emitter, call: Int, /, grid: Grid, tokens: View, table: View, count: Int) -> None:
     context = Context.load(e, call)
     with each_row(e, context, grid) as (panel, sample, position, row):
-        token = e.index_below(count, e.load_scalar(tokens.at(context.step, 0, sample, position)))
+        token = e.index_below(count, e.load_scalar(tokens.now(context.when, 0, sample, position)))
         source = table.at(0, panel, 0, token.at_least(0))
         with e.loop(0, grid.row_bytes, e.vector_bytes) as column:
             e.store((token >= 0).select(e.load(source, column), float("nan")), row, column)

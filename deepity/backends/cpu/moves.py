@@ -47,7 +47,7 @@ def take(
     context = Context.load(e, call)
     columns = grid.row_bytes // e.itemsize
     with each_row(e, context, grid) as (panel, sample, position, row), e.loop(0, reads) as read:
-        source, left = x.at(context.step, sample=sample), panel * columns
+        source, left = x.now(context.when, sample=sample), panel * columns
         first = offsets + ((position * width + left) * reads + read) * WORD
         with e.loop(0, columns.at_most(width - left)) as column:
             offset, destination = e.load_word(first, column * reads), column * e.itemsize

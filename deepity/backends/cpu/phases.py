@@ -15,7 +15,7 @@ from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, View
-from deepity.backends.cpu.spacing import Spacing
+from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES, Blocking
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
 from deepity.compiler.ir.node import ConstantArray, Kind, Node, Variable
@@ -24,8 +24,6 @@ from deepity.compiler.plan.hazards import levels
 from deepity.compiler.plan.plan import Block, Plan
 from deepity.compiler.trace.structured import product
 
-MOST_BLOCK_SAMPLES = 144
-WEIGHT_SHARE = 0.25  # of the memory that a block of samples reads, at the most
 # A thread that takes its own samples reads all the weights. These many repay that, for weights
 # that stay in its cache and for those that do not.
 SAMPLES_FOR_CACHED, SAMPLES_FOR_STREAMED = 4, 16
@@ -46,6 +44,7 @@ class _Work:
     cost: Cost
     reads: set[Buffer] = field(default_factory=set)
     writes: set[Buffer] = field(default_factory=set)
+    block: int = MOST_BLOCK_SAMPLES
 
     @property
     def gate(self) -> Gate:
@@ -57,6 +56,7 @@ class _Work:
         self.cost = Cost(*map(sum, zip(self.cost, other.cost, strict=True)))
         self.reads |= other.reads
         self.writes |= other.writes
+        self.block = min(self.block, other.block)
         return self
 
 
@@ -65,9 +65,9 @@ class Arranger:
     threads share each kernel's columns, which suits a few samples and large weights."""
 
     def __init__(
-        self, binder: KernelBinder, split_samples: bool, threaded: bool, spacing: Spacing | None
+        self, binder: KernelBinder, split_samples: bool, threaded: bool, blocking: Blocking
     ) -> None:
-        self.binder, self.spacing = binder, spacing
+        self.binder, self.blocking = binder, blocking
         self.closure = binder.linker.closure
         self.batch_split = Split.SAMPLES if split_samples else Split.CHUNKS
         self.threaded = threaded
@@ -77,16 +77,9 @@ class Arranger:
         work: list[_Work] = []
         prepared = _of_variables_alone(self.binder.plan)
         for block in self.binder.plan.blocks:
-            spacing = self.spacing if self.spacing and self.spacing.suits(block) else None
-            binder = self.binder.on(spacing.buffers_for(block)) if spacing else self.binder
-            needed = (x for x in block.kernels if x.anchor not in binder.avoided)
-            kernels = [self._kernel(binder, x, x in prepared) for x in needed]
-            if block.loop:
-                kernels = [self._loop(binder, block, kernels)]
-            if spacing:
-                ((loop, gate),) = kernels[0].commands
-                kernels[0].commands = [(spacing.around(block, loop, binder.linker), gate)]
-            work += kernels
+            needed = (x for x in block.kernels if x.anchor not in self.binder.avoided)
+            kernels = [self._kernel(x, x in prepared) for x in needed]
+            work += kernels if block.loop is None else [self._loop(block, kernels)]
         for input_copy in input_copies:
             first_use = next((i for i, x in enumerate(work) if input_copy.buffer in x.reads), 0)
             cost = Cost(per_sample=input_copy.buffer.type.width // 2)
@@ -97,17 +90,18 @@ class Arranger:
         parts = [work[:update], work[update:]] if cut else [work]
         return [self.closure(enter, self._in_phases(part)) for part in parts]
 
-    def _kernel(self, binder: KernelBinder, kernel: Kernel, is_prepared: bool) -> _Work:
+    def _kernel(self, kernel: Kernel, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))
         return _Work(
-            [(binder.command(kernel), gate)],
+            [(self.binder.command(kernel), gate)],
             self.batch_split if kernel.type.kind == Kind.BATCH else Split.CHUNKS,
             self.binder.cost(kernel),
             set(map(self.binder.buffer, kernel.reads)),
             set(map(self.binder.buffer, kernel.stores)),
+            self.blocking.blocks.get(kernel, MOST_BLOCK_SAMPLES),
         )
 
-    def _loop(self, binder: KernelBinder, block: Block, body: list[_Work]) -> _Work:
+    def _loop(self, block: Block, body: list[_Work]) -> _Work:
         assert block.loop
         reads = {buffer for work in body for buffer in work.reads}
         if all(work.split is Split.SAMPLES for work in body):
@@ -118,9 +112,15 @@ class Arranger:
             )
         else:
             step, split, cost = self._in_phases(body), Split.WITHIN, Cost()
-        running = binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
+        running = self.binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
         loop = self.closure(control.repeat, step, int(block.loop.reverse), running)
-        return _Work([(loop, Gate())], split, cost, reads)
+        return _Work(
+            [(loop, Gate())],
+            split,
+            cost,
+            reads,
+            block=body[0].block if body else MOST_BLOCK_SAMPLES,
+        )
 
     def _in_phases(self, work: list[_Work]) -> Closure:
         phases: list[_Work] = []
@@ -140,21 +140,10 @@ class Arranger:
     def _dispatched(self, work: _Work) -> Closure:
         command = self._sequence(work.commands, independent=work.split is Split.CHUNKS)
         if work.split is Split.SAMPLES:
-            target = self.binder.linker.jit.target
-            command = self.closure(
-                control.sample_blocks, command, _block_samples(work.reads, target)
-            )
+            command = self.closure(control.sample_blocks, command, work.block)
         if not self.threaded or work.split is Split.WITHIN:
             return command
         return self.closure(fork, command, work.cost, LOCKS)
-
-
-def _block_samples(buffers: set[Buffer], target: Target) -> int:
-    """As few as repay reading the weights, or as many as stay in cache."""
-    weights = sum(x.sample_bytes for x in buffers if x.type.kind == Kind.SHARED)
-    each = sum(x.sample_bytes for x in buffers) - weights
-    wanted = max(2 * target.second_cache, weights / WEIGHT_SHARE) / max(1, each)
-    return min(MOST_BLOCK_SAMPLES, math.ceil(wanted))
 
 
 def splits_samples(batch: int, least: int, threads: int) -> bool:

@@ -49,7 +49,7 @@ def product(
         each_chunk(e, context, grid) as chunk,
         each_part(e, chunk, parts) as (segments, count, *rows),
     ):
-        a, b = x.at(context.step, sample=chunk.sample), weights.at(panel=chunk.panel)
+        a, b = x.now(context.when, sample=chunk.sample), weights.at(panel=chunk.panel)
         # The next pass's weights arrive evenly over this one's tiles.
         pace = (grid.row_bytes * tile_rows // rows[1] + 1).at_most(CACHE_LINE)
         # A position with no segments still takes one pass, which writes its zeros.

@@ -31,7 +31,7 @@ def reduce_columns(
     last_offset = last // columns * x.panel + last % columns * e.itemsize
     present = e.vector(range(e.lanes)) < e.splat(width - last)
     with each_chunk(e, context, grid) as chunk:
-        corner = x.at(context.step, 0, chunk.sample, chunk.position)
+        corner = x.now(context.when, 0, chunk.sample, chunk.position)
         count = chunk.samples * chunk.positions
         with e.loop(0, count, ROWS_AT_ONCE) as top:
             rows = [(top + row).at_most(count - 1) for row in range(ROWS_AT_ONCE)]
@@ -130,7 +130,7 @@ def pool(
         first = position * reads
         total = e.variable(e.vector(_IDENTITY[how]))
         winner = e.variable(e.splat(e.load_word(table, first)))
-        values, winning = (view.at(context.step, panel, sample) + column for view in (x, winners))
+        values, winning = (view.now(context.when, panel, sample) + column for view in (x, winners))
         # A sum goes a block at a time, so that rounding stays small over a large image.
         with e.loop(first, first + reads, SUM_BLOCK) as start:
             block = e.variable(e.vector(0)) if how == "sum" else total

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deepity.backends.cpu import dots, winograd
+from deepity.backends.cpu import dots, locality, winograd
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
-from deepity.backends.cpu.spacing import Spacing
 from deepity.backends.cpu.threads import POOL, Cost
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
@@ -121,17 +120,27 @@ class _Executable:
         dtype = np.dtype(f"f{jit.itemsize}")
         narrow = unpadded(plan, jit.target.vector_bytes // jit.itemsize)
         one_by_one = [[[kernel] for kernel in block.kernels] for block in plan.blocks]
-        storage = shared_storage(plan, one_by_one, apart=narrow)
+        self.least_split_samples = least_split_samples(plan, shared, jit.target, threads)
+        is_split = splits_samples(capacity.batch, self.least_split_samples, threads)
+        local = locality.local_buffers(plan) if is_split else set()
+        storage = shared_storage(plan, one_by_one, lambda x: (x in narrow, x in local))
+        self.blocking = locality.blocking(plan, storage, local, jit.target, threads, capacity.batch)
+        held = {x: Sizes(samples, 1) for x, samples in self.blocking.samples.items()}
         forms = {
-            node: (node.type, jit.target, dtype, capacity, node not in narrow)
+            node: (node.type, jit.target, dtype, held.get(node, capacity), node not in narrow)
             for node in storage.values()
             if node not in shared
         }
-        size = sum(math.prod(storage_shape(*form)) for form in forms.values())
+        size = sum(
+            math.prod(storage_shape(*form)) * (threads if node in local else 1)
+            for node, form in forms.items()
+        )
         recording = f", recorded over {capacity.steps:,} steps," if capacity.steps > 1 else ""
         what = f"A batch of {capacity.batch:,} rows{recording}"
         require_memory(what, size * jit.itemsize, "Ask for fewer at a time.")
-        owned = shared | {node: Buffer(*form) for node, form in forms.items()}
+        owned = shared | {
+            node: Buffer(*form, threads * (node in local)) for node, form in forms.items()
+        }
         self.buffers = {node: owned[owner] for node, owner in storage.items()}
         self.scratch = aligned_zeros(SCRATCH_BYTES, np.dtype(np.uint8))
         self.input_copies = {
@@ -140,8 +149,6 @@ class _Executable:
             if node.type.kind == Kind.BATCH
         }
         self.avoidable = dots.avoidable_transposes(plan)
-        self.least_split_samples = least_split_samples(plan, self.buffers, jit.target, threads)
-        self.spacing = Spacing(plan, self.buffers, jit.target, threads, capacity.batch)
         self.commands: dict[Hashable, list[Closure]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
 
@@ -159,7 +166,7 @@ class _Executable:
         context = _Context(count=sizes.batch, steps=sizes.steps, parts=1, threads=self.threads)
         context.scratch, context.stop = self.scratch.ctypes.data, ctypes.addressof(_NEVER_SET)
         is_long = self._cycles(sizes) >= LONG_CYCLES
-        commands = self._commands(sizes, is_long)
+        commands = self._commands(sizes.batch, is_long)
         run = partial(_run_long, context, *commands) if is_long else _bound(commands[0], context)
         return _Call(context, commands[0].address, run, writers, readers, self)
 
@@ -179,19 +186,17 @@ class _Executable:
                 totals[is_loop] = Cost(*map(sum, zip(*costs, strict=True)))
         return totals
 
-    def _commands(self, sizes: Sizes, is_long: bool) -> list[Closure]:
-        batch = sizes.batch
+    def _commands(self, batch: int, is_long: bool) -> list[Closure]:
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
+        split_samples |= batch > min(self.blocking.samples.values(), default=batch)
         avoided = winograd.unrepaid(self.plan, batch)
         avoided |= self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
-        is_spaced = split_samples and self.spacing.repays(sizes)
-        if (key := (split_samples, is_spaced, avoided, batch == 1, is_long)) not in self.commands:
+        if (key := (split_samples, avoided, batch == 1, is_long)) not in self.commands:
             linker = Linker(self.jit)
             binder = KernelBinder(
                 linker, self.plan, self.buffers, avoided, self.threads, batch == 1
             )
-            spacing = self.spacing if is_spaced else None
-            arranger = Arranger(binder, split_samples, self.threads > 1, spacing)
+            arranger = Arranger(binder, split_samples, self.threads > 1, self.blocking)
             commands = arranger.program(self.input_copies.values(), cut=is_long)
             linker.link()
             self.commands[key] = commands

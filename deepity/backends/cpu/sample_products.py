@@ -49,7 +49,7 @@ def sample_product(
             first, stop = (chunk.position - top).at_least(0), (end - top).at_most(each)
             result = chunk.tile + (index * chunk.positions + top - chunk.position) * grid.row_bytes
             rows = left.rows + first * ROW_BYTES, stop - first
-            corner = a.at(context.step, sample=sample) + head * left.head
-            right = b.at(context.step, chunk.panel, sample, head * terms)
+            corner = a.now(context.when, sample=sample) + head * left.head
+            right = b.now(context.when, chunk.panel, sample, head * terms)
             listed = left.segments, left.segment_count, UNLIMITED
             e.invoke(tiles, result, 0, *rows, corner, left.term, right, *listed, right, 0, 0)

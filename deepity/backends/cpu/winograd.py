@@ -202,7 +202,7 @@ def convolve(
     inputs = tiling.rooms + context.thread * tiling.room_bytes
     outputs = inputs + FREQUENCIES * inputs_apart
     strip = outputs + FREQUENCIES * outputs_apart
-    between = e.aligned_on_stack(FREQUENCIES)
+    between, when = e.aligned_on_stack(FREQUENCIES), e.on_stack(context.when)
 
     def transform(
         along: Callable[[Emitter, Sequence[Real]], list[Real]],
@@ -224,7 +224,7 @@ def convolve(
             sample, patch = context.first + (first + index) // each, (first + index) % each
             sources = tiling.sources + patch * FREQUENCIES * WORD
             with e.loop(0, tiling.x_row_bytes, e.vector_bytes) as column:
-                image = x.at(context.step, panel, sample) + column
+                image = x.now(context.when, panel, sample) + column
                 into = inputs + index * tiling.patch_bytes + panel * tiling.x_row_bytes + column
 
                 def pixel(across: Int, down: int) -> Real:
@@ -257,7 +257,7 @@ def convolve(
         rows = (tiling.height - top * SIDE).at_most(count * SIDE)
         with e.loop(0, (tiling.width - left * SIDE).at_most(SIDE)) as across:
             where = panel, sample, (left * SIDE + across) * tiling.height + top * SIDE
-            e.invoke(grid.epilogue, context.step, *where, rows, strip + across * column_bytes)
+            e.invoke(grid.epilogue, when, *where, rows, strip + across * column_bytes)
 
     start, stop = context.share_of((patches + size - 1) // size * grid.panels)
     with e.loop(start, stop) as job, e.when(context.goes_on(e)):

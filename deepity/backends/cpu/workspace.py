@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from deepity.backends.base import Backend, Runner, Workspace
-from deepity.backends.cpu import integers, winograd
+from deepity.backends.cpu import integers, locality, winograd
 from deepity.backends.cpu.layout import Buffer, Plain
 from deepity.backends.cpu.runner import Counter, CPURunner
 from deepity.backends.cpu.target import Target
@@ -60,4 +60,6 @@ class CPUWorkspace(Workspace):
 
     def runner(self, program: Program) -> Runner:
         program = winograd.with_winograd(integers.with_integer_products(program))
-        return CPURunner(self, planned(program))
+        plan = planned(program)
+        locality.lengthen_stretches(plan)
+        return CPURunner(self, plan)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
-from deepity.compiler.ir.node import Kind, Node, Type
+from deepity.compiler.ir.node import Kind, Node
 from deepity.compiler.plan.fusion import Kernel
 from deepity.compiler.plan.plan import Plan
 
@@ -18,20 +18,20 @@ def mark_temporaries(plan: Plan) -> None:
     plan.temporaries = {x for x in plan.buffers if x.type.kind != Kind.SHARED} - ends
 
 
-def shared_storage(plan: Plan, order: Order, apart: Iterable[Node] = ()) -> dict[Node, Node]:
+def shared_storage(
+    plan: Plan, order: Order, form: Callable[[Node], Hashable] = lambda _: None
+) -> dict[Node, Node]:
     """For each buffer, the one whose memory it uses: itself, or an earlier temporary.
 
-    Only buffers of one type share, so a sample's memory stays that sample's. Those that
-    are `apart` never do.
+    Only buffers of one type and one `form` share, so a sample's memory stays that sample's.
     """
     births, deaths = _lifetimes(plan, order)
-    sharing = plan.temporaries.difference(apart)
     storage = {node: node for node in plan.buffers}
-    owners: dict[Type, list[Node]] = {}  # in the order in which they are vacated
+    owners: dict[Hashable, list[Node]] = {}  # in the order in which they are vacated
     occupied_until: dict[Node, int] = {}
     for node, birth in births.items():
-        if node in sharing:
-            slots = owners.setdefault(node.type, [])
+        if node in plan.temporaries:
+            slots = owners.setdefault((node.type, form(node)), [])
             # The one vacated last is the likeliest to be in cache.
             if vacant := bisect_left(slots, birth, key=occupied_until.__getitem__):
                 storage[node] = slots.pop(vacant - 1)

@@ -43,6 +43,7 @@ class Plan:
         self.blocks: list[Block] = []
         self.temporaries: set[Node] = set()  # the buffers that may share memory
         self._homes: dict[Node, Node] = {}
+        self._copies: dict[Node, Node] = {}
         inputs = [set(stage.inputs) for stage in program.stages[1:]]
         for index, stage in enumerate(program.stages):
             self._add(stage, set[Node]().union(*inputs[index:]), group)
@@ -50,10 +51,20 @@ class Plan:
     def home(self, value: Node) -> Node:
         """The buffer that `value` is read from."""
         if type(value) is Final:
-            return value.carry
+            return self._copies.get(value.carry, value.carry)
         if type(value) is Frame:
             return value.frames
         return self._homes.get(value, value)
+
+    def copied_out(self, carry: Node) -> Kernel:
+        """What makes a copy of a carry, which is then read in its place after the loop."""
+        copy = self._copies[carry] = Node(broadcast, (carry,), carry.type)
+        for result in self.program.results.values():
+            if self._homes.get(result) is carry:
+                self._homes[result] = copy
+        if self.temporaries:
+            self.temporaries.add(copy if carry in self.temporaries else carry)
+        return Kernel(carry.type, nodes=[copy], stores={copy: copy})
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from deepity.compiler.ir.node import Kind, Type
+from deepity.compiler.ir.node import Kind, Type, collector_paused
 from deepity.compiler.plan.plan import Plan
 
 B = TypeVar("B")
@@ -51,6 +51,7 @@ class Calls(dict[tuple[int, int], C], Generic[B, C]):
         self.capacity = Sizes(0, 1)
         self.buffers: B | None = None
 
+    @collector_paused()
     def __missing__(self, key: tuple[int, int]) -> C:
         sizes, held = Sizes(*key), self.capacity
         if sizes.batch < 1 or not 0 <= sizes.steps <= MOST_STEPS:

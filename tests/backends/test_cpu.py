@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
@@ -141,3 +143,25 @@ def test_saturating_functions_are_good_to_a_few_units_and_stay_in_range(dtype):
         unit = np.finfo(dtype).eps * (1 if name == "erf" else np.abs(exact))
         assert (np.abs(ours - exact) <= 6 * unit).all()
         assert np.abs(ours).max() == 1
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_attention_scores_are_held_for_a_block_of_samples_only(threads):
+    def held(net):
+        _, runners = net._executor.programs[net._model.signature]
+        (runner,) = runners.values()
+        scores = (x for x in runner.calls.buffers.buffers.values() if x.type[1:] == (80, 40))
+        return {x.array.shape[2] for x in scores if x.type.kind}
+
+    small_cache = replace(Target.host(), second_cache=2**17)
+    fused, plain = (
+        dp.PCN(dp.models.transformer(7, 8, 2, 1), input_shape=40, dtype="float64", **settings)
+        for settings in ({"device": CPUBackend(threads, small_cache)}, {"fuse": False})
+    )
+    for net in (fused, plain):
+        net.configure(seed=0, inference_rate=0.02, use_cross_entropy=True)
+    tokens = np.random.default_rng(0).integers(7, size=(2, 25, 40))
+    for rows in (25, 1, 4, 2):
+        assert_close(*(net.gradients(*tokens[:, :rows], 4) for net in (fused, plain)), 1e-9)
+    assert held(fused) <= {1, 2, 3}
+    assert held(fused)

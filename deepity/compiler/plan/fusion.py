@@ -14,6 +14,8 @@ from deepity.compiler.ir.node import SCALAR, Immediate, Kind, Node, Op, Type, us
 
 # Each weight has a few numbers of its own. In one kernel, their code would grow with the network.
 MOST_SCALARS = 16
+# Likewise a sum over every node, or the updates of all the biases that share a gradient.
+MOST_NODES = 64
 
 
 @dataclass(eq=False)
@@ -66,16 +68,17 @@ def fuse(nodes: list[Node], kept: Container[Node]) -> list[Kernel]:
     kernels: list[Kernel] = []
     placed: dict[Node, int] = {}
     # An elementwise value waits until something needs it, and then joins that kernel.
-    waiting: set[Node] = set()
+    waiting: dict[Node, int] = {}  # each with the length of the longest chain that ends in it
 
     def place(node: Node) -> None:
         cone = walk([node], waiting.__contains__)
-        waiting.difference_update(cone)
+        for x in cone:
+            del waiting[x]
         latest = max((placed.get(arg, -1) for x in cone for arg in x.args), default=-1)
         if node.type == SCALAR and kernels and kernels[-1].type == SCALAR:
             latest = len(kernels) - 1
-        is_full = node.type == SCALAR and latest >= 0 and len(kernels[latest].nodes) >= MOST_SCALARS
-        if latest < 0 or kernels[latest].type != node.type or is_full:
+        most = MOST_SCALARS if node.type == SCALAR else MOST_NODES
+        if latest < 0 or kernels[latest].type != node.type or len(kernels[latest].nodes) >= most:
             latest = len(kernels)
             kernels.append(Kernel(node.type))
         kernels[latest].nodes += cone
@@ -86,7 +89,7 @@ def fuse(nodes: list[Node], kept: Container[Node]) -> list[Kernel]:
             placed[node] = len(kernels)
             kernels.append(Kernel(node.type, node))
             continue
-        waiting.add(node)
+        waiting[node] = 1 + max([waiting.get(arg, 0) for arg in node.args])
         leaves_its_kernel = node in kept or any(
             not user.op.is_elementwise or user.type != node.type for user in users.get(node, ())
         )
@@ -94,7 +97,7 @@ def fuse(nodes: list[Node], kept: Container[Node]) -> list[Kernel]:
             placed.get(arg) == len(kernels) - 1 and len(users[arg]) == 1 and arg not in kept
             for arg in node.args
         )
-        if leaves_its_kernel or saves_a_store:
+        if leaves_its_kernel or saves_a_store or waiting[node] >= MOST_NODES // 2:
             place(node)
     return _in_phases(kernels)
 

@@ -1,4 +1,4 @@
-"""Train a ResNet on CIFAR-10, with a state after every block and the automatic settling rate.
+"""Train a ResNet or VGG-5 on CIFAR-10, with a state after every block and the automatic rate.
 
 `--rule backprop` is the control, by the same recipe. The same command again resumes a run.
 """
@@ -15,7 +15,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rule", default="pc", help="as in configure")
 parser.add_argument("-T", "--steps", type=int, help="settling steps (the rule's own default)")
 parser.add_argument("--blocks", type=int, default=1, help="at each width: 1 is ResNet-8")
-parser.add_argument("--width", type=int, default=16, help="the first of three, each doubled")
+parser.add_argument("--widths", type=int, nargs="+", default=[16, 32, 64], help="of a ResNet")
+parser.add_argument("--vgg5", action="store_true", help="in place of the ResNet")
 parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--padding", type=int, default=0, help="for random crops: 4 in a long run")
@@ -37,7 +38,9 @@ if not arguments.test:
 transform = dp.datasets.Transform(padding=arguments.padding, flip=True, mean=MEAN, std=STD)
 train = dp.datasets.ImageArrays(X[: arguments.images], y[: arguments.images], transform)
 
-layers = dp.models.resnet(10, [arguments.width * n for n in (1, 2, 4)], arguments.blocks)
+layers = (
+    dp.models.vgg5() if arguments.vgg5 else dp.models.resnet(10, arguments.widths, arguments.blocks)
+)
 net = dp.PCN(layers, input_shape=train.shape, device=arguments.device).configure(
     rule=arguments.rule,
     learning_rate=arguments.learning_rate,
@@ -46,7 +49,7 @@ net = dp.PCN(layers, input_shape=train.shape, device=arguments.device).configure
     seed=arguments.seed,
 )
 recipe = {name: x for name, x in vars(arguments).items() if name not in ("data", "device", "runs")}
-name = "-".join(f"{option}={x}" for option, x in recipe.items() if x is not None)
+name = "-".join(f"{option}={x}".replace(" ", "") for option, x in recipe.items() if x is not None)
 history = net.fit(
     train,
     epochs=arguments.epochs,

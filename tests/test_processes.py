@@ -140,8 +140,8 @@ def growth(repeated, times):
 
 
 def test_memory_is_flat_over_steps_and_batch_sizes():
-    # Each half has large and tiny batches, since threads split those two in different ways.
-    net, sizes = network(0), iter([*range(100, 0, -2), *range(99, 0, -2)])
+    # The first half has each way of splitting a batch: large, tiny, odd and single.
+    net, sizes = network(0), iter([*range(100, 4, -2), 3, 1, *range(99, 0, -2)])
     assert growth(lambda _: net.train_step(X[:4], Y[:4], 2), 500) < 2000
     assert growth(lambda _: net.train_step(X[: (n := next(sizes))], Y[:n], 2), 50) < 20_000
 

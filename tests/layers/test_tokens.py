@@ -149,8 +149,8 @@ def test_what_cannot_work_is_refused_with_the_reason(call, message):
 
 
 def test_the_example_learns_and_writes(monkeypatch, capsys):
-    monkeypatch.setattr(dp.datasets, "tiny_shakespeare", lambda: ["to be or not " * 40] * 3)
-    arguments = "--context", "6", "--epochs", "8", "--prompt", "to", "--temperature", "0.1"
+    monkeypatch.setattr(dp.datasets, "tiny_shakespeare", lambda: ["to be or not " * 60] * 3)
+    arguments = "--context", "6", "--stride", "1", "--prompt", "to", "--temperature", "0.1"
     monkeypatch.setattr(sys, "argv", ["language_model.py", *arguments])
     runpy.run_path(Path(__file__).parents[2] / "examples" / "language_model.py")
     assert "to be or not " * 5 in capsys.readouterr().out

@@ -71,7 +71,7 @@ class KernelBinder:
         if anchor is None:
             return closure(elementwise.only_epilogue, self._grid(kernel))
         x, y = self.buffer(kernel.inputs[0]), self.buffer(kernel.inputs[:2][-1])
-        views, framed = (x.view(), y.view()), int(x.type.kind == Kind.FRAMES)
+        views, framed = (x.view(), y.view()), int(kernel.inputs[0].type.kind == Kind.FRAMES)
         how, registers = _REDUCTIONS.get(anchor.op.base), self._registers(kernel)
         fields: tuple[object, ...]
         match kernel.op:

@@ -37,7 +37,7 @@ history = net.fit(
 )
 perplexity, seconds = history["val_perplexity"][-1], history["seconds"][-1]
 print(
-    f"{'Test' if arguments.test else 'Validation'} perplexity: {perplexity:.2f}, in {seconds:.0f} s"
+    f"{'Test' if arguments.test else 'Validation'} perplexity: {perplexity:.3f}, in {seconds:.0f} s"
 )
 
 print(dp.models.sample_text(net, arguments.prompt, 300, arguments.temperature, seed=0))

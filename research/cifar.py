@@ -17,7 +17,7 @@ parser.add_argument("-T", "--steps", type=int, help="settling steps (the rule's 
 parser.add_argument("--blocks", type=int, default=1, help="at each width: 1 is ResNet-8")
 parser.add_argument("--widths", type=int, nargs="+", default=[16, 32, 64], help="of a ResNet")
 parser.add_argument("--vgg5", action="store_true", help="in place of the ResNet")
-parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--epochs", type=int, default=8)
 parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--padding", type=int, default=0, help="for random crops: 4 in a long run")
 parser.add_argument("--learning-rate", type=float, default=0.01)

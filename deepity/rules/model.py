@@ -21,6 +21,7 @@ from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
 from deepity.errors import refuse
 from deepity.graphs.lesions import edges_meant, pruned, silenced
+from deepity.graphs.parts import changeable, fingerprint
 from deepity.graphs.schedules import Influence, Schedule
 from deepity.graphs.wiring import Lesion, Wiring
 from deepity.layers.base import Parameter
@@ -213,12 +214,17 @@ class Model(ABC, Generic[OptionsT]):
     @property
     def signature(self) -> str:
         """Those of one network's models that have the same one run the same programs."""
-        return self._choices + self.wiring.fingerprint()
+        return self._choices + self.wiring.fingerprint() + fingerprint(self._changeable)
 
     @cached_property
     def fixed_signature(self) -> str | None:
         """The same, if it has no part that a user could change in place."""
-        return None if self.wiring.fingerprint() else self._choices
+        return None if self.wiring.fingerprint() or self._changeable else self.signature
+
+    @cached_property
+    def _changeable(self) -> list[Any]:
+        """In a user's rule, solver or optimiser."""
+        return changeable(x for x in vars(self.options).values() if not isinstance(x, dict))
 
     @cached_property
     def _choices(self) -> str:

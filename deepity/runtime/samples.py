@@ -149,7 +149,7 @@ def _checked(what: str, values: Array) -> Array:
     if not np.can_cast(values.dtype, np.float64, "same_kind"):
         is_text = values.dtype.kind in "OSUT"
         held = "text" if is_text else values.dtype
-        repair = " Encode it first, as np.unique(x, return_inverse=True) does." * is_text
+        repair = " Number labels with np.unique, or a text with datasets.TextWindows." * is_text
         raise TypeError(f"{what} must hold real numbers, not {held}.{repair}")
     return values
 

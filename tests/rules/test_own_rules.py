@@ -128,3 +128,52 @@ def test_a_mistake_in_a_rule_is_named(learn, message):
     with pytest.raises((TypeError, ValueError), match=message):
         net.train_step(X, Y)
     assert_identical(net.state_dict(), before)
+
+
+class Scaled(dp.Rule):
+    factor = 1.0
+
+    def learn(self, net):
+        return {key: self.factor * x for key, x in net.settle().gradients().items()}
+
+
+def test_a_changed_attribute_of_a_rule_is_followed():
+    rule, ones = Scaled(), np.ones((3, 2))
+    net = dp.PCN([2, 4, 2]).configure(seed=0, rule=rule, inference_rate=0.1)
+    before = net.gradients(ones, ones)
+    rule.factor = 2.0
+    for key, x in net.gradients(ones, ones).items():
+        np.testing.assert_allclose(x, 2 * before[key], rtol=1e-6)
+
+
+def rule_that(does):
+    return type(
+        "Own", (dp.Rule,), {"learn": lambda _, net: does(net) or net.settle().gradients()}
+    )()
+
+
+def solver_that(moves):
+    return type("Own", (dp.Solver,), {"displacement": lambda _, move, pull: moves(move, pull)})()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rule": Scaled}, r"not its class: Scaled\(\)"),
+        ({"rule": rule_that(lambda net: dp.ops.normal((None, 2)))}, "are for layers"),
+        ({"rule": rule_that(lambda net: net.kept.update(x=net.steps))}, "not among the rule's"),
+        ({"solver": solver_that(lambda _, x: dp.ops.normal(x.shape))}, "are for layers"),
+        ({"solver": solver_that(lambda _, x: x * np.random.default_rng().random())}, "from NumPy"),
+        ({"solver": solver_that(lambda move, _: move.memory["v"])}, "no slot 'v'"),
+        ({"solver": solver_that(lambda *_: None)}, "must return an array"),
+    ],
+)
+def test_mistakes_in_a_rule_or_a_solver_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        dp.PCN([2, 4, 2]).configure(**options).train_step(np.ones((3, 2)), np.ones((3, 2)))
+
+
+def test_adam_settling_refuses_a_sparse_prior():
+    graph = dp.Graph().node("c", 3, prox=dp.L1(0.3)).node("x", 2).connect("c", "x", dp.Linear(3, 2))
+    with pytest.raises(ValueError, match="would settle to the wrong states"):
+        dp.PCN(graph, inputs="x").configure(solver="adam")

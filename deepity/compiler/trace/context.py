@@ -54,6 +54,14 @@ class Context:
 _current: ContextVar[tuple[Context, Iterator[Place]]] = ContextVar("context")
 
 
+_NO_LAYER = Context()
+
+
+def outside_layers() -> AbstractContextManager[None]:
+    """Open while a rule or a solver is traced, whose draws would otherwise be their mean."""
+    return _NO_LAYER.at("")
+
+
 def renamed(key: str) -> AbstractContextManager[None]:
     """Open to give part of a layer a key of its own."""
     current = _current.get(None)
@@ -100,6 +108,11 @@ def _drawn(
     if not isinstance(shape, tuple | list) or not shape or shape[0] is not None:
         raise ValueError(f"Random numbers need a shape like x.shape, (None, ...), not {shape!r}.")
     dims = tuple(shape[1:])
+    if _current.get((None,))[0] is _NO_LAYER:
+        raise ValueError(
+            "ops.normal and ops.uniform are for layers. In a rule, set is_random = True and call "
+            "net.normal; to add noise to a solver's moves, configure noise=."
+        )
     if not is_training():
         return batch.zero_samples(dims) + mean
     context, places = _current.get()

@@ -15,6 +15,7 @@ from deepity.rules.energies import Gaussian
 from deepity.rules.pc.energy import NetworkEnergy
 from deepity.rules.pc.options import PCOptions
 from deepity.rules.pc.published import as_rule
+from deepity.rules.pc.solvers import as_solver
 
 if TYPE_CHECKING:
     from deepity.rules.pc.model import Query
@@ -31,6 +32,12 @@ def check_options(wiring: Wiring, options: PCOptions) -> None:
                 "prox" not in rule.takes
             )
             refuse(unsuited, f"cannot take the prox= of {name!r}.")
+            if node.prox != "nonnegative" and as_solver(options.solver).rate is not None:
+                raise ValueError(
+                    f"solver={options.solver!r} does not move by the rate times the pull, so the "
+                    f"prox= of {name!r} would settle to the wrong states. Use 'gradient' or "
+                    "'nesterov'."
+                )
     for edge in wiring.edges.values():
         if edge.feedback or edge.delay:
             refuse(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from deepity.compiler.ir.node import Constant, ConstantArray, Node
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import (
     argument,
@@ -14,6 +15,7 @@ from deepity.compiler.trace.batch import (
     per_sample,
     total,
 )
+from deepity.compiler.trace.context import outside_layers
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.errors import one_of, refuse
 from deepity.optimizers.methods import Adam, as_optimizer
@@ -35,6 +37,21 @@ LARGEST_SCALE = 1e4  # of an error, where the data has none
 
 
 def training_update(model: PCModel, query: Query) -> Update[Outcome | None]:
+    update = _traced_update(model, query)
+    own = [x for x in (model.rule, model.solver) if not type(x).__module__.startswith("deepity.")]
+    if own and _constants(update) != _constants(_traced_update(model, query)):
+        raise ValueError(
+            f"{' or '.join(map(repr, own))} gives another result each time. It is traced once and "
+            "compiled, so it cannot draw from NumPy or keep a count. Use net.normal and net.kept."
+        )
+    return update
+
+
+def _constants(update: Update[Outcome | None]) -> set[Node]:
+    return {x for x in update.reported().nodes if isinstance(x, Constant | ConstantArray)}
+
+
+def _traced_update(model: PCModel, query: Query) -> Update[Outcome | None]:
     options = model.options
     check_training(model.wiring, options, query)
     energy, guessed = _without_label_leaks(model, query)
@@ -47,7 +64,13 @@ def training_update(model: PCModel, query: Query) -> Update[Outcome | None]:
     if model.direct or options.use_ipc:
         gradients, changed = _in_mid_batch(trial, start)
     else:
-        gradients = _unnudged(model, _checked(model, model.rule.learn(View(trial, energy, start))))
+        with outside_layers():
+            gradients = model.rule.learn(View(trial, energy, start))
+        gradients = _unnudged(model, _checked(model, gradients))
+        refuse(
+            [f"kept[{x!r}]" for x in trial.kept if f"rule/{x}" not in model.own_shapes()],
+            "is not among the rule's `variables`, so would not last. Give its shape there.",
+        )
     if not trial.outcomes:
         refuse(
             ["tol"] * query.stop_early + ["sequence="] * bool(query.carried),

@@ -8,6 +8,7 @@ from typing import Any
 
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import per_sample, spread, variable, zero_samples
+from deepity.compiler.trace.context import outside_layers
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.errors import one_of
 from deepity.graphs.graph import Edge
@@ -64,6 +65,11 @@ class Modifier:
         return displacement
 
 
+class _Slots(dict[str, Tensor]):
+    def __missing__(self, slot: str) -> Tensor:
+        raise ValueError(f"The solver has no slot {slot!r}. Declare it, as in slots = ({slot!r},).")
+
+
 @dataclass(frozen=True)
 class Solving(Modifier):
     """A solver's part in each step."""
@@ -82,13 +88,16 @@ class Solving(Modifier):
 
     def move(self, step: Step, name: str, state: Tensor, displacement: Tensor) -> Tensor:
         move = self._move(step, name, state)
-        displacement = self.solver.displacement(move, displacement)
+        with outside_layers():
+            displacement = self.solver.displacement(move, displacement)
+        if not isinstance(displacement, Tensor):
+            raise TypeError(f"A solver's displacement must return an array, not {displacement!r}.")
         for slot, x in move.memory.items():
             step.memory[name, one_of("slot", slot, self.solver.slots)] = x
         return displacement
 
     def _move(self, step: Step, name: str, state: Tensor) -> Move:
-        memory = {slot: step.memory[name, slot] for slot in self.solver.slots}
+        memory = _Slots((slot, step.memory[name, slot]) for slot in self.solver.slots)
         rate, depth = step.energy.rate(name, state), len(step.energy.settling)
         return Move(name, state, rate, spread(step.number, state), memory, depth)
 

@@ -52,6 +52,9 @@ class PCOptions(Options):
             _check_by_node("inference_rate", self.inference_rate)
         _check_by_node("precision", self.precision)
         one_of("init", self.init, INITS)
+        for name in ("rule", "solver"):
+            if isinstance(given := getattr(self, name), type):
+                raise TypeError(f"{name}= takes an object, and not its class: {given.__name__}().")
         as_solver(self.solver)
         for name, kind in NAMED.items():
             if isinstance(self.rule, kind) and self.rule == kind():

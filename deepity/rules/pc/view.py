@@ -259,7 +259,8 @@ class View:
             raise ValueError("A rule that calls normal must have is_random = True.")
         self._trial.draws += 1
         stream = len(self.states) + self._trial.draws  # the states' own noise has those before
-        return normal(tuple(shape), samples("keys", (2,)), self.step, stream)
+        dims = tuple(n for n in shape if n is not None)  # a traced array's shape will do
+        return normal(dims, samples("keys", (2,)), self.step, stream)
 
     def report(self, energy: Tensor) -> None:
         """Have `train_step` return the mean of this, in place of the last settled energy."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
-from deepity.backends.cpu.emitter import Emitter, Int, Real
+from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real, Word
 from deepity.backends.cpu.integers import integer_product
 from deepity.backends.cpu.layout import View, When
 from deepity.backends.cpu.vector_math import evaluate
 from deepity.compiler.ir.node import Constant, Kind, Node, Op
 from deepity.compiler.plan.fusion import Kernel
+
+_ACCESSES = ("each", "each_row", "each_column", "once")
 
 
 class Formula(NamedTuple):
@@ -65,16 +67,30 @@ def epilogue(
     scratch: Int,
     /,
     row_bytes: Int,
-    operands: tuple[View, ...],
-    outputs: tuple[View, ...],
+    views: Int,
     *,
     formula: Formula,
     registers: int,
+    is_hot: bool,
 ) -> None:
+    """`views` lists those of the operands, and then those of the outputs."""
     e.use_registers(registers)
     when = When._make(e.load_word(moment, field) for field in range(len(When._fields)))
-    sources = [view.now(when, panel, sample, position) for view in operands]
-    destinations = [view.now(when, panel, sample, position) for view in outputs]
+    operands = sum(op in _ACCESSES for op, _ in formula.lines)
+    count, fields = operands + len(formula.stored), len(View._fields)
+
+    def address(index: Word) -> Int:
+        view = View._make(e.load_word(views + index * fields * WORD, n) for n in range(fields))
+        return e.word(view.now(when, panel, sample, position))
+
+    if is_hot:
+        addresses = list(map(address, range(count)))
+    else:  # written out, these would be most of the code to compile
+        found = e.words_on_stack(count)
+        with e.loop(0, count) as index:
+            e.store(address(index), found, index * WORD)
+        addresses = [e.load_word(found, number) for number in range(count)]
+    sources, destinations = addresses[:operands], addresses[operands:]
     values: dict[int, Real] = {}
 
     # What is the same for the whole chunk is loaded first.

@@ -14,7 +14,7 @@ from llvmlite import ir
 from deepity.backends.cpu.target import Target
 
 WORD = 8
-I1, I8, I32, I64, VOID = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
+I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
 POINTER = ir.PointerType()
 
 
@@ -249,14 +249,14 @@ class Emitter:
 
     def on_stack(self, words: Sequence[Word]) -> Int:
         """The address of a copy of these words."""
-        slot = self.stack_slot(ir.ArrayType(I64, len(words)))
-        address = Int(self.builder, self.builder.ptrtoint(slot, I64))
+        address = self.words_on_stack(len(words))
         for index, word in enumerate(words):
             self.store(self.word(word), address, index * WORD)
         return address
 
-    def aligned_on_stack(self, vectors: int) -> Int:
-        slot = self.stack_slot(ir.ArrayType(self.vector_type, vectors))
+    def words_on_stack(self, count: int, type: ir.Type = I64) -> Int:
+        """The address of room for so many words, or so many of another type."""
+        slot = self.stack_slot(ir.ArrayType(type, count))
         return Int(self.builder, self.builder.ptrtoint(slot, I64))
 
     # Control

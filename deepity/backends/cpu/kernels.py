@@ -22,7 +22,7 @@ from deepity.backends.cpu import (
     winograd,
 )
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Grid
-from deepity.backends.cpu.jit import Closure, Linker
+from deepity.backends.cpu.jit import Closure, Linker, Record
 from deepity.backends.cpu.layout import Buffer
 from deepity.backends.cpu.threads import Cost
 from deepity.backends.cpu.tiles import one_row, tiles
@@ -270,13 +270,14 @@ class KernelBinder:
         )
 
     def _epilogue(self, kernel: Kernel, block_rows: int) -> Closure:
+        buffers = *map(self.buffer, kernel.operands), *map(self.buffers.__getitem__, kernel.stores)
         return self.linker.closure(
             elementwise.epilogue,
             self._result(kernel).row_bytes,
-            tuple(self.buffer(x).view(block_rows) for x in kernel.operands),
-            tuple(self.buffers[buffer].view(block_rows) for buffer in kernel.stores),
+            Record([x.view(block_rows) for x in buffers]),
             formula=elementwise.formula_of(kernel),
             registers=self._registers(kernel),
+            is_hot=bool(kernel.anchor and (kernel.anchor.loop or kernel.op is st.outer)),
         )
 
 

@@ -202,7 +202,7 @@ def convolve(
     inputs = tiling.rooms + context.thread * tiling.room_bytes
     outputs = inputs + FREQUENCIES * inputs_apart
     strip = outputs + FREQUENCIES * outputs_apart
-    between, when = e.aligned_on_stack(FREQUENCIES), e.on_stack(context.when)
+    between, when = e.words_on_stack(FREQUENCIES, e.vector_type), e.on_stack(context.when)
 
     def transform(
         along: Callable[[Emitter, Sequence[Real]], list[Real]],

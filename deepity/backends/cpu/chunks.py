@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from deepity.backends.cpu.emitter import I64, WORD, Emitter, Int
-from deepity.backends.cpu.layout import View, When
+from deepity.backends.cpu.layout import CACHE_LINE, View, When
 
 MAX_CHUNK_ROWS = 160
 SCRATCH_BYTES = 2 * MAX_CHUNK_ROWS * 5 * 64  # two chunks of the widest panel
@@ -113,6 +113,10 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
         unfinished = grid.epilogue.differs(0)
         in_place = grid.result.now(context.when, panel, sample, position)
         tile = unfinished.select(context.scratch, in_place)
+        # A loop's records are never in cache.
+        size = (grid.result.frame > 0).select(samples * positions * grid.row_bytes, 0)
+        with e.loop(0, size, CACHE_LINE) as offset:
+            e.prefetch(in_place, offset, to_write=True)
         yield Chunk(panel, sample, samples, number, position, positions, tile)
         together = (grid.is_one_run > 0).select(samples, 1)
         with e.when(unfinished), e.loop(0, samples, together) as index:

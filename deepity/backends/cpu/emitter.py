@@ -241,10 +241,17 @@ class Emitter:
         alignment = self.target.vector_bytes if is_wide else None
         self.builder.store(value.ir, self.pointer(address, offset), alignment)
 
-    def prefetch(self, address: Int, offset: Word = 0, level: int = 1) -> None:
+    def prefetch(
+        self, address: Int, offset: Word = 0, level: int = 1, to_write: bool = False
+    ) -> None:
         """Ask for a cache line. Any address is safe."""
         self.intrinsic(
-            "prefetch.p0", VOID, self.pointer(address, offset), I32(0), I32(4 - level), I32(1)
+            "prefetch.p0",
+            VOID,
+            self.pointer(address, offset),
+            I32(int(to_write)),
+            I32(4 - level),
+            I32(1),
         )
 
     def on_stack(self, words: Sequence[Word]) -> Int:

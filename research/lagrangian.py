@@ -18,7 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--depth", type=int, default=32)
 parser.add_argument("--rules", nargs="+", default=["backprop", "alm", "pc"])
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-parser.add_argument("--steps-per-layer", type=int, default=2)
+parser.add_argument("--steps-per-layer", type=int, help="for every rule; the authors take 2")
 parser.add_argument("--rate", type=float, help="the inference rate, in place of the automatic one")
 parser.add_argument("--device", default="cpu")
 parser.add_argument(
@@ -64,7 +64,7 @@ def accuracy(rule, seed):
     history = net.fit(
         X[rows],
         y[rows],
-        steps=arguments.steps_per_layer * arguments.depth,
+        steps=arguments.steps_per_layer and arguments.steps_per_layer * arguments.depth,
         shuffle=not arguments.their_draws,
         validation=(X_test, y_test),
         progress=False,

@@ -89,5 +89,6 @@ def test_the_augmented_lagrangians_recipe_runs(run, monkeypatch):
 
 def test_the_other_experiments(run):
     assert run("research/recipes.py", "dkp", "--sample", "--validate", "--epochs", "2")[1][0] > 80
-    assert min(run("research/depth.py", "--sample", "--depths", "3")[1]) > 50
+    rules = "--rules", "backprop", "plain PC"
+    assert min(run("research/depth.py", "--sample", "--depths", "3", *rules)[1]) > 50
     assert Path("depth.png").exists()

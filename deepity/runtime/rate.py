@@ -193,7 +193,7 @@ class RateController:
             )
             warnings.warn(
                 f"With steps={call.steps} at an inference rate of {rate:.2g}, the error is too "
-                f"small for float32 before it reaches {layers}, which will learn nothing. Use more "
+                f"small for float32 before it reaches {layers}, which may learn little. Use more "
                 "steps, use_epc=True, or dtype='float64'.",
                 stacklevel=6,
             )

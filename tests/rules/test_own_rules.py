@@ -13,7 +13,7 @@ class Multipliers(dp.Rule):
     descends, highest_rate = False, 1.0
 
     def steps(self, hops):
-        return 2 * (hops + 1)
+        return 3 * (hops + 1)
 
     def start(self, net):
         return {name: dp.ops.zeros_like(net.states[name]) for name in net.hidden}

@@ -48,7 +48,7 @@ class AugmentedLagrangian(Rule):
         return max(1, (2 * self.rho + self.alpha) / 3, self.rho)
 
     def steps(self, hops: int) -> int:
-        return 2 * (hops + 1)
+        return 3 * (hops + 1)  # an error crosses a little under half a layer in each
 
     def start(self, net: View) -> dict[Any, Tensor]:
         return {name: ops.zeros_like(net.states[name]) for name in net.hidden}

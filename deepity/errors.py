@@ -33,6 +33,12 @@ def refuse(options: Sequence[str], reason: str) -> None:
         raise ValueError(f"{' and '.join(options)} {reason}")
 
 
+def refuse_keywords(unknown: Collection[str]) -> None:
+    """Raise if a call was given keywords that nothing has read."""
+    if unknown:
+        raise TypeError(f"This call takes no {' or '.join(f'{x}=' for x in unknown)}.")
+
+
 def suggestion(value: object, choices: Collection[Any]) -> str:
     close = difflib.get_close_matches(str(value), [str(choice) for choice in choices], n=1)
     if close:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from deepity.backends.base import Array
-from deepity.errors import one_of, refuse
+from deepity.errors import one_of, refuse, refuse_keywords
 from deepity.graphs.interventions import Intervention
 from deepity.rules.delays import Slot
 from deepity.rules.energies import CrossEntropy
@@ -61,8 +61,7 @@ class ClampReader:
         **unknown: Any,
     ) -> Data:
         """`steps` is None where samples stop once they have settled."""
-        if unknown:
-            raise TypeError(f"This call takes no {' or '.join(f'{x}=' for x in unknown)}.")
+        refuse_keywords(unknown)
         if self.is_streamed:
             refuse(
                 ["start="] * (start is not None) + ["state="] * (state is not None),

@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from deepity.backends.base import Array
-from deepity.errors import one_of, refuse, whole_number
+from deepity.errors import one_of, refuse, refuse_keywords, whole_number
 from deepity.graphs.interventions import Intervention
 from deepity.graphs.wiring import Wiring
 from deepity.rules.arguments import frames_key
@@ -126,8 +126,7 @@ class CallReader:
         closed_loop: Any = False,
         **unknown: Any,
     ) -> None:
-        if unknown:
-            raise TypeError(f"This call takes no {' or '.join(f'{x}=' for x in unknown)}.")
+        refuse_keywords(unknown)
         wiring = data.wiring
         if state is not None:
             self.add_state(data, state)

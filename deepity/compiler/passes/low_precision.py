@@ -22,8 +22,8 @@ LEAST_WIDTH, LEAST_WEIGHTS = 32, 2048
 
 def is_wide(node: Node) -> bool:
     x, weights = (arg.type for arg in node.args)
-    is_wide = min(x.width, weights.width) >= LEAST_WIDTH
-    return is_wide and weights.positions * weights.width >= LEAST_WEIGHTS
+    has_wide_sides = min(x.width, weights.width) >= LEAST_WIDTH
+    return has_wide_sides and weights.positions * weights.width >= LEAST_WEIGHTS
 
 
 def lower_precision(program: Program, repays: Callable[[Node], bool]) -> Program:

@@ -51,6 +51,20 @@ def test_kernels_wait_for_the_errors_to_arrive():
     assert sorted(x.first_step for x in kernels) == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
 
 
+def test_a_product_waits_until_its_input_has_moved():
+    _, kernels, _ = training_blocks("tree", hidden=6)
+    waits = sorted((x.first_step, x.anchor_step) for x in kernels if x.anchor_step)
+    assert waits == [(1, 2), (2, 3), (3, 4), (4, 5), (5, 6)]
+
+
+def test_a_weights_gradient_leaves_out_the_timesteps_that_the_loss_cannot_reach():
+    layers = [x for name in "abc" for x in (dp.Linear(19, 19), dp.TanH(), dp.Splitter(name))]
+    net = dp.FeedbackTree(dp.Merger("c"), *layers, dp.Linear(19, 19), device=Spy())
+    net.train_step(X, X, 9)
+    sums = [x for x in net.device.plan.kernels if anchors([x]) == ["outer"]]
+    assert sorted(x.zero_frames[1] for x in sums) == [0, 1, 2, 3]
+
+
 def test_the_last_steps_activations_and_predictions_are_used_again(schedule):
     *_, kernels = training_blocks(schedule, hidden=6)
     assert not any(node.op is dp.ops.tanh for kernel in kernels for node in kernel.nodes)

@@ -56,10 +56,17 @@ class Context(NamedTuple):
         start, stop = ((total * (self.part + end) + self.parts - 1) // self.parts for end in (0, 1))
         return start, stop
 
-    def frames(self, framed: Int) -> tuple[Int, Int]:
-        """The range that a sum over the batch covers: every frame, or just the current one."""
-        every = framed > 0
-        return every.select(self.step * 0, self.step), every.select(self.steps, self.step + 1)
+
+class Frames(NamedTuple):
+    """Those that a sum over the batch covers: the current one, or all but a few at each end."""
+
+    has_all: Any
+    first: Any
+    spare: Any
+
+    def range(self, context: Context) -> tuple[Int, Int]:
+        every, step = self.has_all > 0, context.step
+        return every.select(self.first, step), every.select(context.steps - self.spare, step + 1)
 
 
 class Grid(NamedTuple):

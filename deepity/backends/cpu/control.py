@@ -39,6 +39,10 @@ def sequence(e: Emitter, call: Int, /, commands: Int, count: Int, independent: I
             e.invoke(command, call)
 
 
+def switch(e: Emitter, call: Int, /, step: Int, before: Int, after: Int) -> None:
+    e.invoke((Context.load(e, call).steps_done < step).select(before, after), call)
+
+
 def repeat(e: Emitter, call: Int, /, command: Int, reverse: Int, running: View) -> None:
     """Run `command` at each step, until the samples at `running` (if any) are all zero."""
     context = Context.load(e, call)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from deepity.backends.cpu.chunks import Context, Grid, each_chunk, each_row
+from deepity.backends.cpu.chunks import Context, Frames, Grid, each_chunk, each_row
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.products import each_pass
@@ -37,13 +37,13 @@ def depthwise(
 
 
 def depthwise_outer(
-    e: Emitter, call: Int, /, grid: Grid, x: View, y: View, runs: Runs, framed: Int
+    e: Emitter, call: Int, /, grid: Grid, x: View, y: View, runs: Runs, frames: Frames
 ) -> None:
     """A chunk is one row, and its sample is the tap."""
     context = Context.load(e, call)
     with (
         each_chunk(e, context, grid) as chunk,
-        each_pass(e, context, grid, chunk, x, y, runs, framed) as one,
+        each_pass(e, context, grid, chunk, x, y, runs, frames) as one,
         e.loop(0, grid.row_bytes, e.vector_bytes) as column,
     ):
         total = e.variable((one.held > 0).select(e.load(chunk.tile, column), 0))

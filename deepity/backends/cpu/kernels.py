@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from deepity.backends.cpu import (
+    control,
     depthwise,
     dots,
     elementwise,
@@ -21,9 +22,9 @@ from deepity.backends.cpu import (
     segments,
     winograd,
 )
-from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Grid
+from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Frames, Grid
 from deepity.backends.cpu.jit import Closure, Linker, Record
-from deepity.backends.cpu.layout import Buffer
+from deepity.backends.cpu.layout import NOWHERE, Buffer
 from deepity.backends.cpu.threads import Cost
 from deepity.backends.cpu.tiles import one_row, tiles
 from deepity.compiler.ir.node import Kind, Node, Op
@@ -67,11 +68,20 @@ class KernelBinder:
         return self.buffers[self.plan.home(value.args[0] if value in self.avoided else value)]
 
     def command(self, kernel: Kernel) -> Closure:
+        closure, command = self.linker.closure, self._command(kernel)
+        if not kernel.anchor_step:
+            return command
+        known = self.buffer(kernel.at_rest).view() if kernel.at_rest else NOWHERE
+        resting = closure(moves.recall, self._grid(kernel), known)
+        return closure(control.switch, kernel.anchor_step, resting, command)
+
+    def _command(self, kernel: Kernel) -> Closure:
         closure, anchor = self.linker.closure, kernel.anchor
         if anchor is None:
             return closure(elementwise.only_epilogue, self._grid(kernel))
         x, y = self.buffer(kernel.inputs[0]), self.buffer(kernel.inputs[:2][-1])
-        views, framed = (x.view(), y.view()), int(kernel.inputs[0].type.kind == Kind.FRAMES)
+        views = x.view(), y.view()
+        frames = Frames(int(kernel.inputs[0].type.kind == Kind.FRAMES), *kernel.zero_frames)
         how, registers = _REDUCTIONS.get(anchor.op.base), self._registers(kernel)
         fields: tuple[object, ...]
         match kernel.op:
@@ -88,7 +98,7 @@ class KernelBinder:
                 runs, columns = self._runs(anchor.window, x, y), np.arange(x.columns)
                 rows = segments.table(columns * x.array.itemsize, columns * y.row_bytes)
                 tiles = self._tiles(kernel, runs.y_step)
-                return closure(products.outer, grid, *views, runs, rows, framed, tiles)
+                return closure(products.outer, grid, *views, runs, rows, frames, tiles)
             case st.sample_product | st.sample_outer:
                 left = sample_products.left_operand(x, y, anchor.taps, kernel.op is st.sample_outer)
                 grid = self._grid(kernel, chunk=self._tiled_chunk(kernel))
@@ -99,12 +109,12 @@ class KernelBinder:
                 return closure(depthwise.depthwise, *fields, anchor.taps, registers=registers)
             case st.depthwise_outer:
                 grid, runs = self._grid(kernel, anchor.taps), self._runs(anchor.window, x, y)
-                return closure(depthwise.depthwise_outer, grid, *views, runs, framed)
+                return closure(depthwise.depthwise_outer, grid, *views, runs, frames)
             case st.gather:
                 return closure(lookups.gather, self._grid(kernel), *views, y.type.positions)
             case st.scatter_add:
                 grid = self._grid(kernel)
-                return closure(lookups.scatter_add, grid, *views, x.type.positions, framed)
+                return closure(lookups.scatter_add, grid, *views, x.type.positions, frames)
             case st.transpose:
                 grid = self._grid(kernel, anchor.taps, (1, x.columns))
                 return closure(moves.transpose, grid, x.view(kernel.type.width))
@@ -119,7 +129,7 @@ class KernelBinder:
                 fields = self._grid(kernel), x.view(), x.type.width, integers.vector_offsets(x)
                 return closure(integers.measure, *fields)
             case st.sum_batch:
-                return closure(reductions.sum_batch, self._grid(kernel), x.view(), framed)
+                return closure(reductions.sum_batch, self._grid(kernel), x.view(), frames)
             case st.sum_columns | st.max_columns:
                 fields = self._grid(kernel), x.view(), x.type.width, x.columns
                 return closure(reductions.reduce_columns, *fields, how=how)

@@ -53,6 +53,9 @@ class View(NamedTuple):
         return self.address + offset + position * self.position
 
 
+NOWHERE = View(0, 0, 0, 0, 0)
+
+
 def aligned_zeros(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Large arrays start at different places in a page, so as not to compete for cache sets."""
     span = PAGE if count * dtype.itemsize >= 4 * PAGE else CACHE_LINE

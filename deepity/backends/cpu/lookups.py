@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk, each_row
+from deepity.backends.cpu.chunks import Context, Frames, Grid, clear, each_chunk, each_row
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.reductions import in_passes, sample_blocks
@@ -18,7 +18,7 @@ def gather(e: Emitter, call: Int, /, grid: Grid, tokens: View, table: View, coun
 
 
 def scatter_add(
-    e: Emitter, call: Int, /, grid: Grid, x: View, tokens: View, positions: Int, framed: Int
+    e: Emitter, call: Int, /, grid: Grid, x: View, tokens: View, positions: Int, frames: Frames
 ) -> None:
     """Each chunk of the table looks through every token, so no two threads write one row."""
     context = Context.load(e, call)
@@ -26,7 +26,7 @@ def scatter_add(
         size = chunk.positions * grid.row_bytes
         with (
             in_passes(e, context, chunk.tile, size) as one_pass,
-            sample_blocks(e, context, framed) as (frame, first, stop),
+            sample_blocks(e, context, frames) as (frame, first, stop),
             one_pass() as held,
         ):
             with e.when(held.equals(0)):

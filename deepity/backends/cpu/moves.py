@@ -32,6 +32,17 @@ def transpose(e: Emitter, call: Int, /, grid: Grid, x: View) -> None:
                 e.store(vector, destination, lane * grid.row_bytes)
 
 
+def recall(e: Emitter, call: Int, /, grid: Grid, known: View) -> None:
+    """An anchor's value where that is `known`, or where there is no such buffer, is zero."""
+    context = Context.load(e, call)
+    with each_chunk(e, context, grid) as chunk:
+        source = known.now(context.when, chunk.panel, chunk.sample, chunk.position)
+        with e.loop(0, chunk.samples * chunk.positions * grid.row_bytes, e.vector_bytes) as offset:
+            e.store(e.vector(0), chunk.tile, offset)
+            with e.when(known.address.differs(0)):
+                e.store(e.load(source, offset), chunk.tile, offset)
+
+
 def take_offsets(table: Table, x: Buffer) -> NDArray[Any]:
     """The table, in bytes from the start of a sample."""
     position, column = np.divmod(table.array, x.type.width)

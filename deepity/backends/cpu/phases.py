@@ -14,7 +14,7 @@ from deepity.backends.cpu.control import Gate
 from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
-from deepity.backends.cpu.layout import Buffer, View
+from deepity.backends.cpu.layout import NOWHERE, Buffer
 from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES, Blocking
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
@@ -112,7 +112,7 @@ class Arranger:
             )
         else:
             step, split, cost = self._in_phases(body), Split.WITHIN, Cost()
-        running = self.binder.buffer(block.running).view() if block.running else View(0, 0, 0, 0, 0)
+        running = self.binder.buffer(block.running).view() if block.running else NOWHERE
         loop = self.closure(control.repeat, step, int(block.loop.reverse), running)
         return _Work(
             [(loop, Gate())],

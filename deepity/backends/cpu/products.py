@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from deepity.backends.cpu.chunks import Chunk, Context, Grid, each_chunk
+from deepity.backends.cpu.chunks import Chunk, Context, Frames, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int
 from deepity.backends.cpu.layout import CACHE_LINE, View
 from deepity.backends.cpu.reductions import in_passes, sample_blocks
@@ -79,7 +79,7 @@ def each_pass(
     x: View,
     y: View,
     runs: Runs,
-    framed: Int,
+    frames: Frames,
 ) -> Iterator[Pass]:
     """All that one tap's gradient sums, a cache's worth at a time."""
     is_within = runs.length > 0
@@ -88,7 +88,7 @@ def each_pass(
     together = is_within.select(e.word(1), OUTER_DEPTH)
     with (
         in_passes(e, context, chunk.tile, chunk.positions * grid.row_bytes) as one_pass,
-        sample_blocks(e, context, framed, together) as (frame, sample, last),
+        sample_blocks(e, context, frames, together) as (frame, sample, last),
         e.loop(start, stop, depth) as first,
         one_pass() as held,
     ):
@@ -113,14 +113,14 @@ def outer(
     y: View,
     runs: Runs,
     rows: Int,
-    framed: Int,
+    frames: Frames,
     tiles: Int,
 ) -> None:
     """A chunk's rows are the columns of one panel of `x`; its sample is the tap."""
     context = Context.load(e, call)
     with (
         each_chunk(e, context, grid) as chunk,
-        each_pass(e, context, grid, chunk, x, y, runs, framed) as one,
+        each_pass(e, context, grid, chunk, x, y, runs, frames) as one,
     ):
         a, b = x.at(one.frame, chunk.number, one.sample), y.at(one.frame, chunk.panel, one.sample)
         # Images, and a loop's records, outgrow the cache, so the next pass is fetched meanwhile.

@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
-from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, Grid, clear, each_chunk, each_row
+from deepity.backends.cpu.chunks import (
+    SCRATCH_BYTES,
+    Context,
+    Frames,
+    Grid,
+    clear,
+    each_chunk,
+    each_row,
+)
 from deepity.backends.cpu.emitter import Emitter, Int, Real, Word
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.vector_math import larger
@@ -51,14 +59,14 @@ def reduce_columns(
 
 @contextmanager
 def sample_blocks(
-    e: Emitter, context: Context, framed: Int, size: Word = SUM_BLOCK
+    e: Emitter, context: Context, frames: Frames, size: Word = SUM_BLOCK
 ) -> Iterator[tuple[Int, Int, Int]]:
     """All that a sum over the batch covers, in blocks: a frame, a first sample and a stop."""
-    with e.loop(*context.frames(framed)) as frame, e.loop(0, context.count, size) as first:
+    with e.loop(*frames.range(context)) as frame, e.loop(0, context.count, size) as first:
         yield frame, first, (first + size).at_most(context.count)
 
 
-def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, framed: Int) -> None:
+def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, frames: Frames) -> None:
     """What rounding loses in adding one block of samples goes into the next: Kahan's sum."""
     context = Context.load(e, call)
     with (
@@ -66,7 +74,7 @@ def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, framed: Int) -> Non
         e.loop(0, grid.row_bytes, e.vector_bytes) as column,
     ):
         total, lost = e.variable(e.vector(0)), e.variable(e.vector(0))
-        with sample_blocks(e, context, framed) as (frame, first, stop):
+        with sample_blocks(e, context, frames) as (frame, first, stop):
             block, before = e.variable(lost.value), total.value
             with e.loop(first, stop) as sample:
                 block.value += e.load(x.at(frame, panel, sample, position), column)

@@ -26,6 +26,9 @@ class Kernel:
     stores: dict[Node, Node] = field(default_factory=dict)  # buffer: value
     first_step: int = 0  # a loop skips the kernel until it has run this many steps
     spare_steps: int = 0  # and may skip it in this many last steps, when nothing more can use it
+    anchor_step: int = 0  # before this step, the anchor's value is `at_rest`, or if none, zero
+    at_rest: Node | None = None
+    zero_frames: tuple[int, int] = (0, 0)  # the first and the last few, which add nothing to a sum
 
     @property
     def op(self) -> Op | None:
@@ -59,7 +62,7 @@ class Kernel:
 
     @property
     def reads(self) -> list[Node]:
-        return [*self.inputs, *self.operands]
+        return [*self.inputs, *self.operands, *filter(None, [self.at_rest])]
 
 
 def fuse(nodes: list[Node], kept: Container[Node]) -> list[Kernel]:

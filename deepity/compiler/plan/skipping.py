@@ -5,16 +5,22 @@ from __future__ import annotations
 from itertools import pairwise
 
 from deepity.compiler.ir.node import SCALAR, Carry, Constant, Kind, Node
-from deepity.compiler.plan.plan import Plan, copying
-from deepity.compiler.plan.wavefront import NEVER, find_wavefront
+from deepity.compiler.plan.plan import Block, Plan, copying
+from deepity.compiler.plan.wavefront import NEVER, Wavefront, find_wavefront
+from deepity.compiler.trace.algebra import is_zero
 
 
 def skip_early_work(plan: Plan) -> None:
     """Start each kernel at the first step that needs anything new from it."""
+    zero_frames: dict[Node, tuple[int, int]] = {}
     for before, block in pairwise(plan.blocks):
         if block.loop is None:
             continue
-        wavefront = find_wavefront(plan.program.bodies[block.loop])
+        body = plan.program.bodies[block.loop]
+        wavefront = find_wavefront(body)
+        for record, x in body.records.items():
+            steps = wavefront.zero_until(x)
+            zero_frames[record] = (0, steps) if block.loop.reverse else (steps, 0)
         wanted_from: dict[Node, int] = {block.running: 0} if block.running else {}
         for kernel in reversed(block.kernels):
             starts = []
@@ -24,8 +30,7 @@ def skip_early_work(plan: Plan) -> None:
                 elif buffer.type.kind == Kind.FRAMES:
                     starts.append(0)
                 else:
-                    zero_until = wavefront.zero_until.get(buffer, 0)
-                    starts.append(max(wanted_from.get(buffer, NEVER), zero_until))
+                    starts.append(max(wanted_from.get(buffer, NEVER), wavefront.zero_until(buffer)))
             kernel.first_step = min(starts)
             for buffer in kernel.stores:
                 is_read_sooner = wanted_from.get(buffer, NEVER) < kernel.first_step
@@ -33,6 +38,23 @@ def skip_early_work(plan: Plan) -> None:
                     before.kernels.append(copying(Constant(SCALAR, 0.0), buffer))
             for buffer in map(plan.home, kernel.reads):
                 wanted_from[buffer] = min(wanted_from.get(buffer, NEVER), kernel.first_step)
+        _rest_products(plan, before, block, wavefront)
+    for kernel in plan.kernels if zero_frames else ():
+        if kernel.op and kernel.op.sums_over_batch:
+            ends = [zero_frames.get(kernel.inputs[i], (0, 0)) for i in kernel.op.linear_in]
+            kernel.zero_frames = max(first for first, _ in ends), max(last for _, last in ends)
+
+
+def _rest_products(plan: Plan, before: Block, block: Block, wavefront: Wavefront) -> None:
+    """An error reaches a layer a step before the layer's input moves. Its product is then known."""
+    makers = {x.anchor: x for x in before.kernels if x.anchor and plan.home(x.anchor) is x.anchor}
+    for kernel in block.kernels:
+        if (x := kernel.anchor) and len(x.op.base.linear_in) > 1 and x.type.kind == Kind.BATCH:
+            rest, live = wavefront.at_rest[x], wavefront.live.get(x, NEVER)
+            if live > kernel.first_step and (is_zero(rest) or rest in makers):
+                kernel.anchor_step = live
+                if rest in makers:
+                    kernel.at_rest = makers[rest].stores[rest] = rest
 
 
 def skip_late_work(plan: Plan) -> None:

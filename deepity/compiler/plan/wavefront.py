@@ -17,8 +17,12 @@ NEVER = 2**62
 
 @dataclass(frozen=True)
 class Wavefront:
-    zero_until: dict[Node, int]  # values that are zero before this step
+    at_rest: dict[Node, Node]  # what each value starts as
+    live: dict[Node, int]  # the first step at which it can be anything else, if there is one
     still_until: dict[Node, int]  # carries that no step before this one changes
+
+    def zero_until(self, x: Node) -> int:
+        return self.live.get(x, NEVER) if is_zero(self.at_rest.get(x, x)) else 0
 
 
 def find_wavefront(loop: Body) -> Wavefront:
@@ -53,7 +57,8 @@ def find_wavefront(loop: Body) -> Wavefront:
                 disturbed += resting.get(node, ())
         step, waking, disturbed = step + 1, disturbed, []
     return Wavefront(
-        zero_until={node: live.get(node, NEVER) for node in zero},
+        at_rest,
+        live,
         still_until={
             carry: live.get(value, NEVER) for value, carries in resting.items() for carry in carries
         },

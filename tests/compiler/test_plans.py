@@ -59,7 +59,7 @@ def test_a_product_waits_until_its_input_has_moved():
 
 def test_a_weights_gradient_leaves_out_the_timesteps_that_the_loss_cannot_reach():
     layers = [x for name in "abc" for x in (dp.Linear(19, 19), dp.TanH(), dp.Splitter(name))]
-    net = dp.FeedbackTree(dp.Merger("c"), *layers, dp.Linear(19, 19), device=Spy())
+    net = dp.FeedbackTree(dp.Merger("a"), *layers, dp.Linear(19, 19), device=Spy())
     net.train_step(X, X, 9)
     sums = [x for x in net.device.plan.kernels if anchors([x]) == ["outer"]]
     assert sorted(x.zero_frames[1] for x in sums) == [0, 1, 2, 3]

@@ -1,20 +1,26 @@
 """The CPU's ways through a convolution: tiles of pixels, runs of pixels and Winograd's patches."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import deepity as dp
-from deepity.backends.cpu import CPUBackend, winograd
+from deepity.backends.cpu import CPUBackend, frequencies, winograd
+from deepity.compiler.ir.tables import Window
 from tests.support.compare import assert_close, assert_identical
+
+# Kernels and strides that Winograd's method takes.
+WINDOWS = [((3, 3), (1, 1)), ((3, 3), (2, 2)), ((4, 4), (2, 2)), ((3, 5), (1, 2)), ((2, 2), (1, 1))]
 
 
 def drawn(seed, is_winograd):
     """A layer, the same in PyTorch, and a batch's shape."""
     rng = np.random.default_rng(seed)
     inputs, outputs = rng.integers(16 if is_winograd else 1, 50, 2).tolist()
-    kernel, stride = ((3, 3), (1, 1)) if is_winograd else rng.integers(1, 4, (2, 2)).tolist()
+    kernel, stride = WINDOWS[seed // 2] if is_winograd else rng.integers(1, 4, (2, 2)).tolist()
     padding = [int(rng.integers(side)) for side in kernel]
     kind, function = [(dp.Convolution, F.conv2d), (dp.ConvolutionTranspose, F.conv_transpose2d)][
         seed % 2
@@ -32,13 +38,16 @@ def results(layer, shape, **settings):
     return net, X, {"output": output, **net.gradients(X, np.ones_like(output))}
 
 
-@pytest.mark.parametrize("is_winograd", [False, True])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("seed", "is_winograd"), [*product(range(6), [0]), *product(range(10), [1])]
+)
 def test_values_and_gradients_equal_pytorchs(seed, is_winograd, monkeypatch):
     tilings, tiling = [], winograd.tiling
     monkeypatch.setattr(winograd, "tiling", lambda *x: tilings.append(x) or tiling(*x))
+    if is_winograd:  # even where it is the slower
+        monkeypatch.setattr(frequencies, "_saving", lambda _: 1e9)
     layer, function, shape = drawn(seed, is_winograd)
-    dtype, tolerance = ("float32", 1e-5) if seed < 4 else ("float64", 1e-13)
+    dtype, tolerance = ("float32", 1e-5) if seed % 5 < 4 else ("float64", 1e-13)
     net, X, ours = results(layer, shape, dtype=dtype)
     weights = {k: torch.tensor(w).double().requires_grad_() for k, w in net.state_dict().items()}
     first, second = list(weights.values())[:2], list(weights.values())[2:]
@@ -54,6 +63,13 @@ def test_values_and_gradients_equal_pytorchs(seed, is_winograd, monkeypatch):
 def test_the_number_of_threads_changes_no_bit(seed, is_winograd):
     layer, _, shape = drawn(seed, is_winograd)
     assert_identical(*(results(layer, shape, device=CPUBackend(n))[2] for n in (1, 3)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("stride", "products"), [(1, 36), (2, 81)])
+def test_a_patch_takes_few_products(stride, products, transposed):
+    window = Window((16, 16), (3, 3), (stride, stride), (1, 1), transposed=transposed)
+    assert frequencies.form_of(window).is_needed.sum() == products
 
 
 def test_a_few_small_images_go_without_winograd(monkeypatch):

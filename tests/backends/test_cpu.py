@@ -9,6 +9,7 @@ import deepity as dp
 from deepity.backends.cpu import CPUBackend, Target
 from deepity.backends.cpu.jit import Jit, Linker
 from deepity.backends.cpu.threads import LOCKS, default_threads, work
+from deepity.compiler.trace import elementwise
 from deepity.rules.pc.programs import training_step
 from tests.support.compare import assert_close
 from tests.support.graphs import stack
@@ -137,8 +138,10 @@ def test_saturating_functions_are_good_to_a_few_units_and_stay_in_range(dtype):
     small = np.geomspace(1e-30, 1, 1000)
     x = np.r_[np.linspace(-12, 12, 97_000), np.linspace(-80, 80, 1000), small, -small]
     x = x.astype(dtype).reshape(-1, 1000)
-    for name in ("tanh", "sigmoid", "erf"):
-        ours = dp.PCN(dp.Function(getattr(dp.ops, name)), input_shape=1000, dtype=dtype).predict(x)
+    for name in ("tanh", "small_tanh", "sigmoid", "erf"):
+        ours = dp.PCN(
+            dp.Function(getattr(elementwise, name)), input_shape=1000, dtype=dtype
+        ).predict(x)
         exact = getattr(special, name.replace("sigmoid", "expit"), np.tanh)(x.astype(float))
         unit = np.finfo(dtype).eps * (1 if name == "erf" else np.abs(exact))
         assert (np.abs(ours - exact) <= 6 * unit).all()

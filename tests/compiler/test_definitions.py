@@ -24,6 +24,7 @@ IN_PYTORCH = {
     "surrogate": lambda c, a, b: torch.where(c != 0, a, b),
     "larger": torch.maximum,
     "smaller": torch.minimum,
+    "small_tanh": torch.tanh,
     "equal": torch.eq,
 }
 # Broadcasting has no values of its own, and the hash takes only whole numbers.

@@ -46,11 +46,11 @@ def depthwise_outer(
         each_pass(e, context, grid, chunk, x, y, runs, frames) as one,
         e.loop(0, grid.row_bytes, e.vector_bytes) as column,
     ):
-        total = e.variable((one.held > 0).select(e.load(chunk.tile, column), 0))
+        total = e.variable((one.held > 0).select(e.load(one.tile, column), 0))
         a, b = (view.at(one.frame, chunk.panel, one.sample) + column for view in (x, y))
         with e.loop(one.segments, one.segments + one.count * SEGMENT_BYTES, SEGMENT_BYTES) as at:
             a_start, b_start, length = (e.load_word(at, field) for field in range(3))
             with e.loop(0, length.at_most(one.longest)) as k:
                 terms = e.load(a + a_start, k * runs.x_step), e.load(b + b_start, k * runs.y_step)
                 total.value = e.fma(*terms, total.value)
-        e.store(total.value, chunk.tile, column)
+        e.store(total.value, one.tile, column)

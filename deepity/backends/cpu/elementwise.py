@@ -8,9 +8,10 @@ from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real, Word
 from deepity.backends.cpu.integers import integer_product
 from deepity.backends.cpu.layout import View, When
-from deepity.backends.cpu.vector_math import evaluate
+from deepity.backends.cpu.vector_math import FORMULAS, evaluate
 from deepity.compiler.ir.node import Constant, Kind, Node, Op
 from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.trace.elementwise import Elementwise
 
 _ACCESSES = ("each", "each_row", "each_column", "once")
 
@@ -24,22 +25,26 @@ class Formula(NamedTuple):
 
 
 def formula_of(kernel: Kernel) -> Formula:
-    lines: dict[Node, tuple[Op | str, tuple[float, ...]]] = {}
-    if kernel.anchor:
-        lines[kernel.anchor] = ("integers" if kernel.anchor.op is integer_product else "anchor", ())
-    for index, operand in enumerate(kernel.operands):
-        lines[operand] = (_access(operand, kernel), (index,))
-    numbers = {node: number for number, node in enumerate(lines)}
-    for node in kernel.nodes:
-        for arg in node.args:
-            if arg not in lines:
-                numbers[arg] = len(lines)
-                lines[arg] = (
-                    ("constant", (arg.value,)) if isinstance(arg, Constant) else ("step", ())
-                )
+    lines: list[tuple[Op | str, tuple[float, ...]]] = []
+    numbers: dict[Node, int] = {}
+
+    def add(node: Node, op: Op | str, *args: float) -> None:
         numbers[node] = len(lines)
-        lines[node] = (node.op.base, tuple(numbers[arg] for arg in node.args))
-    return Formula(tuple(lines.values()), tuple(numbers[x] for x in kernel.stores.values()))
+        lines.append((op, args))
+
+    if kernel.anchor:
+        add(kernel.anchor, "integers" if kernel.anchor.op is integer_product else "anchor")
+    for index, operand in enumerate(kernel.operands):
+        add(operand, _access(operand, kernel), index)
+    # One instruction on what is loaded anyway, such as a ReLU's mask, is quicker than a load.
+    cheap = (x for x in kernel.operands if isinstance(x.op, Elementwise) and x.op.cost == 1)
+    again = [x for x in cheap if all(y in numbers or type(y) is Constant for y in x.args)]
+    for node in again + kernel.nodes:
+        for arg in (x for x in node.args if x not in numbers):
+            add(arg, *(("constant", arg.value) if isinstance(arg, Constant) else ("step",)))
+        op = node.op if node.op in FORMULAS else node.op.base
+        add(node, op, *(numbers[arg] for arg in node.args))
+    return Formula(tuple(lines), tuple(numbers[x] for x in kernel.stores.values()))
 
 
 def _access(operand: Node, kernel: Kernel) -> str:

@@ -13,6 +13,7 @@ from deepity.backends.cpu import (
     depthwise,
     dots,
     elementwise,
+    frequencies,
     integers,
     lookups,
     moves,
@@ -85,16 +86,18 @@ class KernelBinder:
         how, registers = _REDUCTIONS.get(anchor.op.base), self._registers(kernel)
         fields: tuple[object, ...]
         match kernel.op:
-            case st.product if winograd.is_used(anchor, self.avoided):
+            case st.product if frequencies.is_used(anchor, self.avoided):
                 return self._winograd(kernel, anchor.window, x, self.buffer(kernel.inputs[2]))
             case st.product:
                 return self._product(kernel, anchor.window, x, y)
-            case winograd.transformed_weights:
-                grid = self._grid(kernel, winograd.FREQUENCIES)
-                weights = x.view(grid.positions)
-                return closure(winograd.transform_weights, grid, weights, winograd.shares(x))
+            case frequencies.transformed_weights:
+                form = frequencies.form_of(anchor.window)
+                shares = form.shares[form.is_needed].astype(x.array.dtype)
+                grid = self._grid(kernel, len(shares))
+                fields = grid, x.view(grid.positions), shares
+                return closure(winograd.transform_weights, *fields, taps=anchor.taps)
             case st.outer:
-                grid = self._grid(kernel, anchor.taps, (1, x.columns))
+                grid = self._grid(kernel, anchor.taps, (self._taps_together(kernel), x.columns))
                 runs, columns = self._runs(anchor.window, x, y), np.arange(x.columns)
                 rows = segments.table(columns * x.array.itemsize, columns * y.row_bytes)
                 tiles = self._tiles(kernel, runs.y_step)
@@ -197,15 +200,27 @@ class KernelBinder:
         return closure(products.product, grid, x.view(), y.view(), parts, *passes)
 
     def _winograd(self, kernel: Kernel, window: Window, x: Buffer, weights: Buffer) -> Closure:
-        grid = self._grid(kernel)
+        grid, form = self._grid(kernel), frequencies.form_of(window)
         return self.linker.closure(
             winograd.convolve,
             grid._replace(epilogue=grid.epilogue or self._epilogue(kernel, 0)),
             x.view(),
             weights.view(x.type.width),
-            winograd.tiling(window, x, weights, self._rooms),
+            winograd.tiling(form, x, weights, self._rooms),
             self._tiles(kernel, weights.row_bytes),
+            patch=form.patch,
+            registers=min(
+                map(self.linker.jit.target.registers_at_once, (x.vectors, weights.vectors))
+            ),
         )
+
+    def _taps_together(self, kernel: Kernel) -> int:
+        """For a weight's gradient: as many as have room, and leave every thread some chunks."""
+        x, y = map(self.buffer, kernel.inputs)
+        taps = kernel.type.positions // x.type.width
+        room = SCRATCH_BYTES // 2 // (x.columns * y.row_bytes)
+        groups = math.ceil(max(taps / room, 2 * self._rooms.threads / (x.panels * y.panels)))
+        return math.ceil(taps / groups)
 
     def _runs(self, window: Window, x: Buffer, y: Buffer) -> segments.Runs:
         return self._runs_of(window, *(each.view()._replace(address=0) for each in (x, y)))
@@ -234,7 +249,7 @@ class KernelBinder:
         x, vectors = self.buffer(kernel.reads[0]), self._result(kernel).vectors
         tallest = self.linker.jit.target.tile_rows(vectors * self._terms(kernel))
         if kernel.type.kind == Kind.BATCH or (vectors > 1 and x.type.width >= tallest):
-            return tallest, *(height for height in (4, 2, 1) if height < tallest)
+            return tallest, *(height for height in (5, 4, 2, 1) if height < tallest)
         chunks = min(x.columns, x.type.width), x.type.width % x.columns
         needed = {min(chunks[0], tallest), *(rows % tallest for rows in chunks)}
         return tuple(sorted(needed - {0}, reverse=True))
@@ -270,7 +285,8 @@ class KernelBinder:
         block_rows = positions if blocks else 0
         # A transpose writes whole blocks of rows, which must not run past the last.
         overruns = kernel.op is st.transpose and positions % result.lanes
-        is_finished = not (kernel.nodes or overruns or _is_integer(kernel))
+        is_scattered = blocks and chunk[0] > 1  # its blocks' rows lie apart in the result
+        is_finished = not (kernel.nodes or overruns or is_scattered or _is_integer(kernel))
         is_finished &= len(kernel.stores) == 1
         return Grid(
             *(result.panels, blocks, positions, *chunk, result.row_bytes),

@@ -19,6 +19,7 @@ from deepity.compiler.plan.plan import Plan
 
 MOST_BLOCK_SAMPLES, LEAST_VECTORS = 144, 32
 WEIGHT_SHARE = 0.25  # of the memory that a block of samples reads, at the most
+ROWS_AT_ONCE = 256  # after about this many, a product reads its weights again
 _GIVEN = Variable | ConstantArray | Argument
 
 
@@ -120,9 +121,10 @@ def blocking(
     found = Blocking()
     for kernels in (x for x in _stretches(plan) if x and x[0].type.kind == Kind.BATCH):
         used = {storage[x] for x in _used(plan, kernels)}
-        weights = {x for kernel in kernels for x in kernel.inputs if x.type.kind == Kind.SHARED}
-        room = max(2 * target.second_cache, _bytes(weights) / WEIGHT_SHARE)
-        fitting = math.ceil(room / _bytes(x for x in used if x.type.kind != Kind.SHARED))
+        sample_bytes = _bytes(x for x in used if x.type.kind != Kind.SHARED)
+        fitting = max(
+            math.ceil(2 * target.second_cache / sample_bytes), _repaying(kernels, sample_bytes)
+        )
         has_vectors = all(kernel.type.positions == 1 for kernel in kernels)
         least = min(batch, LEAST_VECTORS * has_vectors)
         block = max(least, min(MOST_BLOCK_SAMPLES, math.ceil(batch / threads), fitting))
@@ -130,6 +132,22 @@ def blocking(
         for x in used & local:
             found.samples[x] = max(found.samples.get(x, 0), block)
     return found
+
+
+def _repaying(kernels: list[Kernel], sample_bytes: int) -> int:
+    """The fewest samples that repay reading the weights, of those that more samples would share."""
+    sharers: dict[Node, int] = {}
+    for kernel in kernels:
+        rows = min(x.positions for x in (kernel.type, *(x.type for x in kernel.inputs[:1])))
+        sharers |= {
+            x: math.ceil(ROWS_AT_ONCE / rows) for x in kernel.inputs if x.type.kind == Kind.SHARED
+        }
+    samples, size = 0, _bytes(sharers)
+    for most, weights in groupby(sorted(sharers, key=sharers.__getitem__), sharers.__getitem__):
+        if (enough := math.ceil(size / (WEIGHT_SHARE * sample_bytes))) <= most:
+            return max(samples, enough)
+        samples, size = most, size - _bytes(weights)
+    return samples
 
 
 def _bytes(buffers: Iterable[Node]) -> int:

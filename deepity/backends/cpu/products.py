@@ -60,6 +60,7 @@ def product(
 
 
 class Pass(NamedTuple):
+    tile: Int
     held: Int  # how many passes the tile already holds
     frame: Int
     sample: Int
@@ -81,17 +82,20 @@ def each_pass(
     runs: Runs,
     frames: Frames,
 ) -> Iterator[Pass]:
-    """All that one tap's gradient sums, a cache's worth at a time."""
-    is_within = runs.length > 0
+    """All that a chunk's taps sum, a cache's worth at a time. They take turns, since they read
+    much the same pixels."""
+    is_within, tap_bytes = runs.length > 0, grid.chunk_positions * grid.row_bytes
     depth = (OUTER_DEPTH // is_within.select(runs.length, context.count)).at_least(1)
-    start, stop = (e.load_word(runs.starts, chunk.sample + end) for end in (0, 1))
     together = is_within.select(e.word(1), OUTER_DEPTH)
     with (
-        in_passes(e, context, chunk.tile, chunk.positions * grid.row_bytes) as one_pass,
+        in_passes(e, context, chunk.tile, chunk.samples * tap_bytes) as one_pass,
         sample_blocks(e, context, frames, together) as (frame, sample, last),
-        e.loop(start, stop, depth) as first,
+        e.loop(0, runs.most, depth) as done,
         one_pass() as held,
+        e.loop(0, chunk.samples) as tap,
     ):
+        start, stop = (e.load_word(runs.starts, chunk.sample + tap + end) for end in (0, 1))
+        first = (start + done).at_most(stop)
         listed = runs.segments + first * SEGMENT_BYTES, (stop - first).at_most(depth)
         has_more = first + depth < stop
         following = runs.segments + has_more.select(first + depth, start) * SEGMENT_BYTES
@@ -101,7 +105,7 @@ def each_pass(
             for field, view in enumerate((x, y))
         )
         longest = is_within.select(runs.length, last - sample)
-        yield Pass(held, frame, sample, *listed, longest, *ahead)
+        yield Pass(chunk.tile + tap * tap_bytes, held, frame, sample, *listed, longest, *ahead)
 
 
 def outer(
@@ -116,7 +120,7 @@ def outer(
     frames: Frames,
     tiles: Int,
 ) -> None:
-    """A chunk's rows are the columns of one panel of `x`; its sample is the tap."""
+    """A chunk's rows are the columns of one panel of `x`; its samples are taps."""
     context = Context.load(e, call)
     with (
         each_chunk(e, context, grid) as chunk,
@@ -126,4 +130,4 @@ def outer(
         # Images, and a loop's records, outgrow the cache, so the next pass is fetched meanwhile.
         ahead = a + one.x_ahead, b + one.y_ahead, CACHE_LINE // 2
         operands = a, runs.x_step, b, one.segments, one.count, one.longest
-        e.invoke(tiles, chunk.tile, one.held, rows, chunk.positions, *operands, *ahead)
+        e.invoke(tiles, one.tile, one.held, rows, chunk.positions, *operands, *ahead)

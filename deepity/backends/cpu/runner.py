@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deepity.backends.cpu import dots, locality, winograd
+from deepity.backends.cpu import dots, frequencies, locality
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
@@ -189,7 +189,7 @@ class _Executable:
     def _commands(self, batch: int, is_long: bool) -> list[Closure]:
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
         split_samples |= batch > min(self.blocking.samples.values(), default=batch)
-        avoided = winograd.unrepaid(self.plan, batch)
+        avoided = frequencies.unrepaid(self.plan, batch)
         avoided |= self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
         if (key := (split_samples, avoided, batch == 1, is_long)) not in self.commands:
             linker = Linker(self.jit)

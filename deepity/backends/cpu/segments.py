@@ -40,6 +40,7 @@ class Runs(NamedTuple):
 
     starts: Any
     segments: Any
+    most: Any  # that any tap has
     length: Any  # the greatest, if they run along a sample's positions; 0 if along the samples
     x_step: Any
     y_step: Any
@@ -100,7 +101,7 @@ def parts_of(
     tops = rows.ctypes.data + (sizes.cumsum() - sizes) * chunk[0] * ROW_BYTES
     chosen = examples[kinds[leaders]]
     parts = table(firsts[chosen], lengths[chosen], tops, sizes)
-    return Parts(_starts(np.bincount(numbers[leaders])), parts, segments, rows)
+    return Parts(starts_of(np.bincount(numbers[leaders])), parts, segments, rows)
 
 
 def runs_of(window: Window, x: View, y: View) -> Runs:
@@ -118,8 +119,9 @@ def runs_of(window: Window, x: View, y: View) -> Runs:
     else:
         lengths, along = np.array(UNLIMITED), (0, x.sample, y.sample)
     segments = table(sources[index] * x.position, positions[index] * y.position, lengths)
-    return Runs(_starts(np.bincount(taps[index], minlength=window.taps)), segments, *along)
+    counts = np.bincount(taps[index], minlength=window.taps)
+    return Runs(starts_of(counts), segments, int(counts.max()), *along)
 
 
-def _starts(counts: NDArray[Any]) -> NDArray[np.int64]:
+def starts_of(counts: NDArray[Any]) -> NDArray[np.int64]:
     return np.append(0, counts.cumsum()).astype(np.int64)

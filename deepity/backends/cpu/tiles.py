@@ -93,8 +93,10 @@ def tiles(
 
     def fits(height: int) -> Int:
         left = row_count - done.value
-        # Short tiles wait on latency, so two of four rows are quicker than six and two.
-        return (left >= height) & left.differs(8 if 4 in heights and 4 < height < 8 else 0)
+        if not {1, height - 1}.issubset(heights):
+            return left >= height
+        # Short tiles wait on latency, so sixteen rows are quicker as 6, 5 and 5 than as 6, 6 and 4.
+        return left > (left + heights[0] - 1) // heights[0] * (height - 1)
 
     for height in heights:
         with e.repeat_while(partial(fits, height)):

@@ -26,6 +26,7 @@ class _Format(NamedTuple):
     log_terms: int
     ln2_high: float  # few enough bits that its product with an exponent is exact
     ln2_low: float
+    tanh_series_ends: float
     tanh_saturates: float
     sin_terms: int
     pi_parts: tuple[float, float, float]
@@ -39,6 +40,7 @@ _FORMATS = {
         5,
         0.693359375,
         -2.1219444005469057e-4,
+        0.25,
         10.0,
         7,
         (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15),
@@ -50,6 +52,7 @@ _FORMATS = {
         11,
         0.6931471803691238,
         1.9082149292705877e-10,
+        0.035,
         20.0,
         11,
         (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33),
@@ -63,6 +66,7 @@ _ERF_FRACTION = (
 )
 _ERF_PASSES_ONE = 4.5
 
+_TANH_SERIES = -1 / 3, 2 / 15, -17 / 315, 62 / 2835
 _LARGEST_ANGLE = 1e4  # beyond this, the C library takes over
 
 
@@ -94,6 +98,16 @@ def _tanh(e: Emitter, x: Real) -> Real:
     power, r = _reduced(e, _clamped(x + x, -2 * limit, 2 * limit), is_exact=False)
     (even, odd), less, more = _pade(e, r), power - 1, power + 1
     return e.fma(more, odd, less * even) / e.fma(less, odd, more * even)
+
+
+def _small_tanh(e: Emitter, x: Real) -> Real:
+    """Taylor's series, which spares the rest where it serves a whole vector."""
+    squared = x * x
+    result = e.variable(e.fma(x * squared, _polynomial(e, squared, _TANH_SERIES), x))
+    large = squared > _FORMATS[e.itemsize].tanh_series_ends ** 2
+    with e.when(e.lanes_set(large).differs(0)):
+        result.value = large.select(_tanh(e, x), result.value)
+    return result.value
 
 
 def _sigmoid(e: Emitter, x: Real) -> Real:
@@ -182,6 +196,7 @@ FORMULAS: dict[Op, Callable[..., Real | Int]] = {
     ew.sin: partial(_sinusoid, "sin"),
     ew.cos: partial(_sinusoid, "cos"),
     ew.tanh: _tanh,
+    ew.small_tanh: _small_tanh,
     ew.sigmoid: _sigmoid,
     ew.erf: _erf,
     ew.maximum: lambda e, a, b: larger(a, b),

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from deepity.backends.base import Backend, Runner, Workspace
-from deepity.backends.cpu import integers, locality, winograd
+from deepity.backends.cpu import frequencies, integers, locality
 from deepity.backends.cpu.layout import Buffer, Plain
 from deepity.backends.cpu.runner import Counter, CPURunner
 from deepity.backends.cpu.target import Target
@@ -47,7 +47,7 @@ class CPUWorkspace(Workspace):
         self.writes = Counter()
 
     def may_round(self, product: Node) -> bool:
-        return integers.repays_packing(product) and not winograd.suits(product)
+        return integers.repays_packing(product) and not frequencies.suits(product)
 
     def store(self, name: str, matrix: NDArray[Any]) -> None:
         if name not in self.variables:
@@ -59,7 +59,7 @@ class CPUWorkspace(Workspace):
         return Plain(self.variables[name]).read()
 
     def runner(self, program: Program) -> Runner:
-        program = winograd.with_winograd(integers.with_integer_products(program))
+        program = frequencies.with_winograd(integers.with_integer_products(program))
         plan = planned(program)
         locality.lengthen_stretches(plan)
         return CPURunner(self, plan)

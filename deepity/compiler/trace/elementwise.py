@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -184,7 +184,7 @@ log = Elementwise(
     "log", lambda g, y, x: (g / x,), change=_log_change, cost=TRANSCENDENTAL, pole_in=0
 )
 exp: Elementwise = _function(
-    "exp", lambda y, x: y, lambda y, x: tanh(0.5 * x.by) * (y.now + y.was), pole_in=0
+    "exp", lambda y, x: y, lambda y, x: small_tanh(0.5 * x.by) * (y.now + y.was), pole_in=0
 )
 sin: Elementwise = _function(
     "sin",
@@ -198,12 +198,17 @@ cos: Elementwise = _function(
     lambda y, x: -_sinusoid_change(sin, x),
 )
 tanh: Elementwise = _function(
-    "tanh", lambda y, x: 1 - y * y, lambda y, x: tanh(x.by) * (1 - y.now * y.was), keeps_zero=True
+    "tanh",
+    lambda y, x: 1 - y * y,
+    lambda y, x: small_tanh(x.by) * (1 - y.now * y.was),
+    keeps_zero=True,
 )
+# For an argument that is usually small, as a change is.
+small_tanh: Elementwise = replace(tanh, name="small_tanh", is_public=False, variant_of=tanh)
 sigmoid = _function(
     "sigmoid",
     lambda y, x: y * (1 - y),
-    lambda y, x: tanh(0.5 * x.by) * (y.now * (1 - y.was) + y.was * (1 - y.now)),
+    lambda y, x: small_tanh(0.5 * x.by) * (y.now * (1 - y.was) + y.was * (1 - y.now)),
 )
 erf: Elementwise = _function(
     "erf", lambda y, x: multiply(2 / math.sqrt(math.pi), exp(-square(x))), _erf_change

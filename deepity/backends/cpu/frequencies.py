@@ -1,0 +1,189 @@
+"""Winograd's convolutions: F(4x4, 3x3) and F(4x4, 2x2) of Lavin and Gray (2016).
+
+A patch of the input, and each kernel, is turned into frequencies. Each frequency is then a dense
+product, and the results give a 4x4 patch of the output. Under a stride, each phase of the larger
+image (its even rows and odd columns, say) has patches of its own and meets only some of the taps.
+For a 3x3 kernel, a patch takes 36 products in place of 144, or with a stride of 2 it takes 81.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepity.backends.cpu.emitter import Emitter, Real
+from deepity.compiler.ir.node import Node
+from deepity.compiler.ir.program import Program
+from deepity.compiler.ir.tables import ABSENT, Window
+from deepity.compiler.passes.rewriting import with_replaced
+from deepity.compiler.plan.plan import Plan
+from deepity.compiler.trace.structured import Structured, product
+
+SIDE, WIDEST_PATCH = 4, 6
+# The points are infinity, these with either sign, and for the widest patch 0. They round far less
+# than 1 and 2 do.
+NEAR, FAR = 0.625, 1.5
+LEAST_CHANNELS = 16
+# In multiplications: to transform one number, and for each extra weight that a batch must read.
+TRANSFORM_COST, WEIGHT_COST = 10, 32
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a window's taps and pixels fall into phases and patches."""
+
+    window: Window
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of the output."""
+        return self.window.size if self.window.transposed else self.window.slid
+
+    @property
+    def strides(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The phases down and across: in the input, and in the output."""
+        stride = self.window.stride
+        return ((1, 1), stride) if self.window.transposed else (stride, (1, 1))
+
+    @property
+    def patches(self) -> tuple[int, ...]:
+        """Down and across. One covers every phase."""
+        sides = zip(self.size, self.strides[1], strict=True)
+        return tuple(math.ceil(side / (SIDE * stride)) for side, stride in sides)
+
+    @cached_property
+    def patch(self) -> int:
+        """Its side, in one phase of the input."""
+        return SIDE + max(1, *(int(np.ptp(self._taps(axis)[1])) for axis in (0, 1)))
+
+    @cached_property
+    def shares(self) -> NDArray[np.float64]:
+        """Each tap's part in each (phase of the output, frequency, phase of the input)."""
+        points = np.array([0, NEAR, -NEAR, FAR, -FAR][WIDEST_PATCH - self.patch :])
+        gaps = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
+        reach = self.patch - SIDE + 1
+        powers = np.vander(points, reach, increasing=True) / gaps[:, None]
+        by_offset, along = np.vstack([powers, np.eye(reach)[-1]]), []
+        for axis in (0, 1):
+            (phases, offsets), count = self._taps(axis), self.window.stride[axis]
+            each = by_offset[:, offsets - offsets.min()] * (
+                phases == np.arange(count)[:, None, None]
+            )
+            along.append(each[:, :, None] if self.window.transposed else each.swapaxes(0, 1)[None])
+        return np.kron(along[1], along[0])
+
+    @cached_property
+    def is_needed(self) -> NDArray[np.bool_]:
+        """Which of the `shares` are not all zero. Only those have weights, in this order."""
+        return self.shares.any(axis=-1)  # type: ignore[return-value]
+
+    def sources(self) -> NDArray[np.int64]:
+        """The input's pixel at each patch, phase and place. Each is counted down the columns."""
+        window, along = self.window, []
+        height, width = window.slid if window.transposed else window.size
+        for axis, stride in enumerate(self.strides[0]):
+            patches, phases, places = np.ogrid[: self.patches[axis], :stride, : self.patch]
+            first = self._taps(axis)[1].min() if window.transposed else -window.padding[axis]
+            along.append(first + (patches * SIDE + places) * stride + phases)
+        down, across = along[0][None, :, None, :, None, :], along[1][:, None, :, None, :, None]
+        inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
+        return np.where(inside, across * height + down, ABSENT)
+
+    def saving(self, inputs: int, outputs: int) -> float:
+        """For one sample, in products of one pixel with one tap."""
+        made, frequencies, read = self.is_needed.shape
+        transforms = TRANSFORM_COST * frequencies * (read / outputs + made / inputs)
+        each: float = int(self.is_needed.sum()) + transforms
+        return len(self.window.links.taps) - math.prod(self.patches) * each
+
+    def _taps(self, axis: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The phase that each meets, and how far along the smaller image it reads."""
+        window, taps = self.window, np.arange(self.window.kernel[axis])
+        offsets, phases = np.divmod(
+            taps - window.padding[axis] * window.transposed, window.stride[axis]
+        )
+        return phases, -offsets if window.transposed else offsets
+
+
+form_of = lru_cache(Form)
+
+transformed_weights = Structured(
+    "transformed_weights",
+    result_type=lambda window, x: x._replace(
+        positions=x.positions // window.taps * int(form_of(window).is_needed.sum())
+    ),
+)
+# It takes the weights in both forms, since which is the quicker depends on the batch.
+_product = replace(
+    product,
+    name="winograd_product",
+    result_type=lambda window, x, weights, _: product.result_type(window, x, weights),
+    linear_in=(0,),
+    variant_of=product,
+)
+
+
+def suits(node: Node) -> bool:
+    if node.op is not product or node.args[1].loop or node.window.taps == 1:
+        return False
+    return (
+        node.window.dilation == (1, 1)
+        and max(node.window.stride) <= 2
+        and min(node.args[0].type.width, node.type.width) >= LEAST_CHANNELS
+        and form_of(node.window).patch <= WIDEST_PATCH
+        and _saving(node) > 0
+    )
+
+
+def with_winograd(program: Program) -> Program:
+    def replacement(node: Node, x: Node, weights: Node) -> Node:
+        return _product(x, weights, transformed_weights(weights, by=node.attr), by=node.attr)
+
+    return with_replaced(program, suits, replacement)
+
+
+def unrepaid(plan: Plan, batch: int) -> frozenset[Node]:
+    """The transformed weights that a batch of this size is better without."""
+    products = (x.anchor for x in plan.kernels if x.anchor and x.anchor.op is _product)
+    return frozenset(
+        x.args[2]
+        for x in products
+        if batch * _saving(x) < WEIGHT_COST * (form_of(x.window).is_needed.sum() - x.taps)
+    )
+
+
+def is_used(anchor: Node, avoided: Container[Node]) -> bool:
+    return anchor.op is _product and anchor.args[2] not in avoided
+
+
+def _saving(node: Node) -> float:
+    return form_of(node.window).saving(node.args[0].type.width, node.type.width)
+
+
+# The transforms of a patch, along one axis
+
+
+def from_pixels(e: Emitter, d: Sequence[Real]) -> list[Real]:
+    def end(first: Real, middle: Real, last: Real) -> Real:
+        return e.fma(first, (NEAR * FAR) ** 2, e.fma(middle, -(NEAR**2 + FAR**2), last))
+
+    found = [end(*d[0::2])] if len(d) == WIDEST_PATCH else []
+    for point, other in ((NEAR, FAR), (FAR, NEAR)):
+        even, odd = e.fma(d[-4], -(other**2), d[-2]), e.fma(d[-5], -(other**2), d[-3])
+        found += [e.fma(odd, point, even), e.fma(odd, -point, even)]
+    return [*found, end(*d[-5::2])]
+
+
+def to_pixels(e: Emitter, m: Sequence[Real]) -> list[Real]:
+    even, odd = (m[-5] + m[-4], m[-3] + m[-2]), (m[-5] - m[-4], m[-3] - m[-2])
+    return [
+        sum(m[:-5], even[0]) + even[1],
+        e.fma(odd[0], NEAR, odd[1] * FAR),
+        e.fma(even[0], NEAR**2, even[1] * FAR**2),
+        e.fma(odd[0], NEAR**3, e.fma(odd[1], FAR**3, m[-1])),
+    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from deepity.layers.convolutions import Convolution
 from deepity.layers.dropout import Dropout
 
 ROTARY_BASE = 10_000
+LEAST_QUERIES, MOST_QUERY_BLOCKS = 64, 4
 HIDDEN = -1e30  # a score that gets no attention. It is finite, so that its changes are too.
 
 
@@ -105,8 +107,7 @@ class Attention(Layer):
         q, k, v = (_flipped(conv_transpose2d(column, weights[i].T)) + biases[i] for i in range(3))
         if self.rotary:
             q, k = _rotated(q), _rotated(k)
-        scores = q * (1 / math.sqrt(width // heads)) @ k.mT
-        mixed = attended(scores, v, self.causal, self.dropout)
+        mixed = attended(q * (1 / math.sqrt(width // heads)), k, v, self.causal, self.dropout)
         joining = parameters["out_proj.weight"].reshape(width, heads, 1, -1).permuted((0, 3, 2, 1))
         joined = conv2d(_flipped(mixed), joining).reshape(None, width, tokens)
         return joined.mT + parameters["out_proj.bias"]
@@ -151,13 +152,30 @@ class TokenMean(Layer):
         return ops.mean(x, 1)
 
 
-def attended(scores: Tensor, values: Tensor, causal: bool, dropout: float) -> Tensor:
-    """softmax(scores) values. Dividing after the product spares a pass over the scores."""
-    if causal:
-        queries, keys = map(np.arange, scores.dims[-2:])
-        scores = ops.where(as_tensor(queries[:, None]) >= keys, scores, HIDDEN)
-    powers = ops.exp(scores - ops.stop_gradient(ops.max(scores, -1, keepdims=True)))
-    return Dropout(dropout).forward(powers) @ values / ops.sum(powers, -1, keepdims=True)
+def attended(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, mask: Any = None
+) -> Tensor:
+    """softmax(q k^T) v. A `mask` is an array of the scores to keep, or of numbers to add to them.
+
+    Causal queries go in blocks, each of which leaves out the keys that are later than all of it.
+    """
+    queries, keys, parts = q.dims[-2], k.dims[-2], []
+    size = LEAST_QUERIES * math.ceil(queries / (MOST_QUERY_BLOCKS * LEAST_QUERIES))
+    size = size if causal and mask is None else queries
+    for first in range(0, queries, size):
+        rows = slice(first, first + size)
+        seen = slice(rows.stop if causal else keys)
+        scores = q[..., rows, :] @ k[..., seen, :].mT
+        if mask is not None:
+            scores = ops.where(mask, scores, HIDDEN) if mask.dtype == bool else scores + mask
+        if causal:
+            own, other = np.arange(queries)[rows, None], np.arange(keys)[seen]
+            scores = ops.where(as_tensor(own) >= other, scores, HIDDEN)
+        powers = ops.exp(scores - ops.stop_gradient(ops.max(scores, -1, keepdims=True)))
+        # Dividing after the product spares a pass over the scores.
+        mixed = Dropout(dropout).forward(powers) @ v[..., seen, :]
+        parts.append(mixed / ops.sum(powers, -1, keepdims=True))
+    return ops.concat(parts, -2)
 
 
 def _flipped(x: Tensor) -> Tensor:

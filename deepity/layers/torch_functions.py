@@ -21,7 +21,7 @@ from deepity.layers.convolutions import biased
 from deepity.layers.dropout import Dropout
 from deepity.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from deepity.layers.pools import LocalResponseNorm, Upsample
-from deepity.layers.tokens import HIDDEN, Attention, attended
+from deepity.layers.tokens import Attention, attended
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
@@ -311,11 +311,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
 ) -> Tensor:
     _lacking(attn_mask=isinstance(attn_mask, Tensor))
-    scores = query * (query.dims[-1] ** -0.5 if scale is None else scale) @ key.mT
-    if attn_mask is not None:
-        is_flags = attn_mask.dtype == bool
-        scores = ops.where(attn_mask, scores, HIDDEN) if is_flags else scores + attn_mask
-    return attended(scores, value, is_causal, dropout_p)
+    query = query * (query.dims[-1] ** -0.5 if scale is None else scale)
+    return attended(query, key, value, is_causal, dropout_p, attn_mask)
 
 
 @_known

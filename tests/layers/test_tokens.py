@@ -26,6 +26,7 @@ CASES = [
     (dp.Attention(3, causal=True, rotary=True), (6, 18)),
     (dp.Attention(2, rotary=True), (1, 4)),
     (dp.Attention(3, causal=True), (3, 3)),
+    (dp.Attention(2, causal=True), (144, 32)),  # in blocks of queries, the last of them short
     (dp.Patches(7, 2), (3, 4, 6)),
     (dp.TokenMean(), (5, 7)),
 ]

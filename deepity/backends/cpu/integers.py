@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from deepity.backends.cpu.chunks import Context, Grid, each_row
 from deepity.backends.cpu.emitter import I32, Emitter, Int, Real
-from deepity.backends.cpu.layout import Buffer, View
+from deepity.backends.cpu.layout import WIDEST_PANEL, Buffer, View
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.vector_math import larger
 from deepity.compiler.ir.node import Node
@@ -77,9 +77,8 @@ def _in_integers(node: Node, x: Node, weights: Node) -> Node:
 
 def vector_offsets(x: Buffer) -> NDArray[Any]:
     """Where each vector of a row lies. Any that a packed row has beyond those repeat the first."""
-    columns = np.arange(0, x.type.width + 12 * x.lanes, x.lanes)
-    offsets = columns // x.columns * x.view().panel + columns % x.columns * x.array.itemsize
-    return np.where(columns < x.type.width, offsets, 0).astype(np.int64)
+    columns = np.arange(0, x.type.width + 2 * WIDEST_PANEL, x.lanes)
+    return np.where(columns < x.type.width, x.column_offsets(columns), 0).astype(np.int64)
 
 
 def measure(e: Emitter, call: Int, /, grid: Grid, x: View, width: Int, offsets: Int) -> None:

@@ -124,7 +124,9 @@ class KernelBinder:
             case st.take:
                 offsets, width = moves.take_offsets(anchor.table, x), kernel.type.width
                 grid = self._grid(kernel)
-                return closure(moves.take, grid, x.view(), width, offsets, offsets.shape[1])
+                if (vectors := moves.upright_vectors(offsets, x, self._result(kernel))) is not None:
+                    return closure(moves.take_upright, grid, x.view(), vectors)
+                return closure(moves.take, grid, x.view(), width, offsets, len(offsets))
             case integers.packed:
                 fields = self._grid(kernel), *views, x.type.width, integers.vector_offsets(x)
                 return closure(integers.pack, *fields)
@@ -137,6 +139,8 @@ class KernelBinder:
                 fields = self._grid(kernel), x.view(), x.type.width, x.columns
                 return closure(reductions.reduce_columns, *fields, how=how)
         table = anchor.table.array.astype(np.int64)
+        if kernel.op is st.sum_pool and anchor.taps == 1:
+            return closure(moves.take_rows, self._grid(kernel), x.view(), table, vectors=x.vectors)
         fields = self._grid(kernel), *views, table, table.shape[1]
         return closure(reductions.pool, *fields, how=how, registers=registers)
 

@@ -136,6 +136,11 @@ class Buffer:
         view = self._view
         return view._replace(sample=block_rows * view.position) if block_rows else view
 
+    def column_offsets(self, columns: NDArray[Any]) -> NDArray[Any]:
+        """The bytes from the start of a row."""
+        panels, places = np.divmod(columns, self.columns)
+        return panels * self._view.panel + places * self.array.itemsize  # type: ignore[no-any-return]
+
 
 class Plain:
     """A buffer as a plain array: a (positions, width) matrix, (batch, n) samples or

@@ -28,12 +28,12 @@ def left_operand(a: Buffer, b: Buffer, heads: int, transposed: bool) -> Left:
     head = a.type.positions // heads * view.position
     rows = np.arange(a.type.width if transposed else a.type.positions // heads)
     if transposed:
-        term, offsets = view.position, rows // a.columns * view.panel + rows % a.columns * itemsize
+        term, offsets = view.position, a.column_offsets(rows)
         segments = table(0, 0, terms)
     else:
         term, offsets, first = itemsize, rows * view.position, np.arange(0, terms, a.columns)
         lengths = np.minimum(a.columns, terms - first)
-        segments = table(first // a.columns * view.panel, first * b.row_bytes, lengths)
+        segments = table(a.column_offsets(first), first * b.row_bytes, lengths)
     listed = table(offsets, rows * b.row_bytes)
     return Left(head, term, listed, len(rows), segments, 1 if transposed else a.panels)
 

@@ -35,7 +35,7 @@ from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace import structured as st
 from deepity.compiler.trace.elementwise import Elementwise
 
-CHUNK_ROWS = 128
+CHUNK_ROWS, OUTER_ROWS = 128, 96
 WEIGHTS_IN_CACHE = 2 / 3  # the share of the nearest cache that one pass of a product reads
 LEAST_TILES = 4  # that a product's weights serve, each time that they are fetched
 _REDUCTIONS: dict[Op, str] = {
@@ -97,11 +97,12 @@ class KernelBinder:
                 fields = grid, x.view(grid.positions), shares
                 return closure(winograd.transform_weights, *fields, taps=anchor.taps)
             case st.outer:
-                grid = self._grid(kernel, anchor.taps, (self._taps_together(kernel), x.columns))
-                runs, columns = self._runs(anchor.window, x, y), np.arange(x.columns)
-                rows = segments.table(columns * x.array.itemsize, columns * y.row_bytes)
+                taps, panels = self._outer_chunk(anchor.taps, x, y)
+                grid = self._grid(kernel, anchor.taps, (taps, panels * x.columns))
+                runs, columns = self._runs(anchor.window, x, y), np.arange(grid.chunk_positions)
+                rows = segments.table(x.column_offsets(columns), columns * y.row_bytes)
                 tiles = self._tiles(kernel, runs.y_step)
-                return closure(products.outer, grid, *views, runs, rows, frames, tiles)
+                return closure(products.outer, grid, *views, panels, runs, rows, frames, tiles)
             case st.sample_product | st.sample_outer:
                 left = sample_products.left_operand(x, y, anchor.taps, kernel.op is st.sample_outer)
                 grid = self._grid(kernel, chunk=self._tiled_chunk(kernel))
@@ -218,13 +219,13 @@ class KernelBinder:
             ),
         )
 
-    def _taps_together(self, kernel: Kernel) -> int:
-        """For a weight's gradient: as many as have room, and leave every thread some chunks."""
-        x, y = map(self.buffer, kernel.inputs)
-        taps = kernel.type.positions // x.type.width
+    def _outer_chunk(self, taps: int, x: Buffer, y: Buffer) -> tuple[int, int]:
+        """Its taps and its panels of `x`: as many as have room, and leave every thread chunks."""
         room = SCRATCH_BYTES // 2 // (x.columns * y.row_bytes)
-        groups = math.ceil(max(taps / room, 2 * self._rooms.threads / (x.panels * y.panels)))
-        return math.ceil(taps / groups)
+        fair = taps * x.panels * y.panels // (2 * self._rooms.threads)
+        if taps > 1 or y.vectors == 1:
+            return math.ceil(taps / math.ceil(taps / max(1, min(room, fair)))), 1
+        return 1, max(1, min(room, fair, x.panels, OUTER_ROWS // x.columns))
 
     def _runs(self, window: Window, x: Buffer, y: Buffer) -> segments.Runs:
         return self._runs_of(window, *(each.view()._replace(address=0) for each in (x, y)))

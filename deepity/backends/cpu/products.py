@@ -115,18 +115,20 @@ def outer(
     grid: Grid,
     x: View,
     y: View,
+    panels: Int,
     runs: Runs,
     rows: Int,
     frames: Frames,
     tiles: Int,
 ) -> None:
-    """A chunk's rows are the columns of one panel of `x`; its samples are taps."""
+    """A chunk's rows are the columns of a few `panels` of `x`; its samples are taps."""
     context = Context.load(e, call)
     with (
         each_chunk(e, context, grid) as chunk,
         each_pass(e, context, grid, chunk, x, y, runs, frames) as one,
     ):
-        a, b = x.at(one.frame, chunk.number, one.sample), y.at(one.frame, chunk.panel, one.sample)
+        a = x.at(one.frame, chunk.number * panels, one.sample)
+        b = y.at(one.frame, chunk.panel, one.sample)
         # Images, and a loop's records, outgrow the cache, so the next pass is fetched meanwhile.
         ahead = a + one.x_ahead, b + one.y_ahead, CACHE_LINE // 2
         operands = a, runs.x_step, b, one.segments, one.count, one.longest

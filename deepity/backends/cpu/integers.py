@@ -19,7 +19,6 @@ from deepity.backends.cpu.chunks import Context, Grid, each_row
 from deepity.backends.cpu.emitter import I32, Emitter, Int, Real
 from deepity.backends.cpu.layout import WIDEST_PANEL, Buffer, View
 from deepity.backends.cpu.target import Target
-from deepity.backends.cpu.vector_math import larger
 from deepity.compiler.ir.node import Node
 from deepity.compiler.ir.program import Program
 from deepity.compiler.ir.tables import Blocks, Table
@@ -82,19 +81,23 @@ def vector_offsets(x: Buffer) -> NDArray[Any]:
 
 
 def measure(e: Emitter, call: Int, /, grid: Grid, x: View, width: Int, offsets: Int) -> None:
-    """Dividing by the largest element first keeps a deep error's squares from underflowing."""
-    context, vectors = Context.load(e, call), (width + e.lanes - 1) // e.lanes
+    """In float64, where a deep error's squares do not underflow."""
+    context, builder, doubles = (
+        Context.load(e, call),
+        e.builder,
+        ir.VectorType(ir.DoubleType(), e.lanes),
+    )
     with each_row(e, context, grid) as (_, sample, position, row):
         source = x.now(context.when, 0, sample, position)
-        peak, squares = e.variable(e.vector(TINY)), e.variable(e.vector(0))
-        with e.loop(0, vectors) as vector:
-            size = e.math("fabs", _vector(e, source, width, offsets, vector))
-            peak.value = (size > peak.value).select(size, peak.value)
-        largest = e.folded(peak.value, larger)
-        with e.loop(0, vectors) as vector:
-            share = _vector(e, source, width, offsets, vector) * (1 / largest)
-            squares.value = e.fma(share, share, squares.value)
-        e.store(largest * e.math("sqrt", e.folded(squares.value, Real.__add__)), row)
+        sums = [e.variable(Real(builder, doubles(None))) for _ in range(2)]
+        with e.loop(0, (width + e.lanes - 1) // e.lanes, len(sums)) as first:
+            for index, total in enumerate(sums):
+                values = _vector(e, source, width, offsets, first + index)
+                wide = Real(builder, builder.fpext(values.ir, doubles))
+                total.value += wide * wide
+        squares = e.folded(sums[0].value + sums[1].value, Real.__add__)
+        length = e.intrinsic(f"sqrt.v{e.lanes}f64", doubles, squares.ir)
+        e.store(Real(builder, builder.fptrunc(length, e.vector_type)), row)
 
 
 def pack(

@@ -88,6 +88,8 @@ class Field(ExitStack):
 
 
 def _check_same_work(case, contender, energy, expected):
-    tolerance = 0.25 if case.rule in RANDOM_DRAWS else 1e-2 if contender is MIXED else 1e-3
+    # Over an epoch, Deepity's first layers learn from errors that the peers round away.
+    is_rougher = contender is MIXED or case.call == "fit"
+    tolerance = 0.25 if case.rule in RANDOM_DRAWS else 1e-2 if is_rougher else 1e-3
     if not math.isclose(energy, expected, rel_tol=tolerance):
         raise SystemExit(f"{case.name}: {contender.label} gets {energy}, not {expected}.")

@@ -22,7 +22,7 @@ class DivergenceError(ArithmeticError):
 
 
 def one_of(what: str, value: T, choices: Collection[Any]) -> T:
-    if value not in tuple(choices):
+    if value not in (choices if type(value) is str and type(choices) is dict else tuple(choices)):
         raise ValueError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
     return value
 

@@ -15,6 +15,8 @@ import numpy as np
 from deepity.layers.base import Layer
 from deepity.layers.shared import Shared
 
+_ATOMS = {str, int, float, bool, type(None)}  # most of what is reached, and quick to tell
+
 
 def refuse_reuse(layers: Iterable[tuple[str, Layer]]) -> None:
     """Of these layers with weights, and those within them, none may be one object twice."""
@@ -63,6 +65,8 @@ def _reached(parts: Iterable[Any], enters: Callable[[Any], bool]) -> Iterator[An
 
 
 def _within(x: Any) -> list[Any]:
+    if type(x) in _ATOMS:
+        return []
     if isinstance(x, Mapping):
         return [*x, *x.values()]
     if isinstance(x, list | tuple):
@@ -91,6 +95,8 @@ def _has_attributes(x: Any) -> bool:
 
 
 def _is_fixed(x: Any) -> bool:
+    if type(x) in _ATOMS:
+        return True
     if isinstance(x, np.ndarray):
         return not x.flags.writeable
     if _has_attributes(x):

@@ -36,7 +36,8 @@ class Changes:
         return name in self.by_site
 
     def __call__(self, name: str, x: Tensor) -> Tensor:
-        changes = self.by_site.get(name, ())
+        if not (changes := self.by_site.get(name)):
+            return x
         return self._applied((c for c in changes if self.loop or not self.is_timed(c)), x)
 
     def timed(self, name: str, x: Tensor) -> Tensor:

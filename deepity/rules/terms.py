@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from deepity.compiler.autodiff.gradients import placeholder
 from deepity.compiler.trace.batch import zero_samples
@@ -33,11 +34,11 @@ class Term:
     def key(self) -> TermKey:
         return self.node if self.error is None else (self.node, self.error)
 
-    @property
+    @cached_property
     def sources(self) -> tuple[str, ...]:
         return tuple(edge.source for edge in self.reads)
 
-    @property
+    @cached_property
     def states(self) -> tuple[str, ...]:
         return (self.node, *self.sources)
 

@@ -11,7 +11,7 @@ from deepity.compiler.ir.node import Constant, Kind, Node, Placeholder, Type, wa
 from deepity.compiler.ir.tables import Table
 from deepity.compiler.trace import algebra, ops, structured
 from deepity.compiler.trace.elementwise import Elementwise
-from deepity.compiler.trace.tensor import Tensor
+from deepity.compiler.trace.tensor import Tensor, shapeless
 
 K = TypeVar("K", bound=Hashable)
 
@@ -96,8 +96,8 @@ def _rule(node: Node, g: Node, swapped: Mapping[Node, Node]) -> Iterable[Node | 
     rule = node.op.gradient
     assert rule
     if node.op.is_elementwise:
-        parts = rule(*map(Tensor, (g, node, *node.args)))
-        return [None if part is None else part.node for part in parts]
+        parts = rule(*map(shapeless, (g, node, *node.args)))
+        return [None if part is None else part.stored for part in parts]
     if swapped and node.op is structured.product:
         x, weights = node.args
         node = Node(node.op, (x, algebra.substitute([weights], swapped)[weights]), node.attr)

@@ -126,11 +126,14 @@ class Window:
     dilation: tuple[int, int] = (1, 1)
     transposed: bool = False
 
+    def __hash__(self) -> int:
+        return hash((self.size, self.kernel, self.transposed))
+
     @property
     def span(self) -> tuple[int, ...]:
         return tuple(gap * (n - 1) + 1 for n, gap in zip(self.kernel, self.dilation, strict=True))
 
-    @property
+    @cached_property
     def slid(self) -> tuple[int, int]:
         height, width = (
             (self.size[axis] + 2 * self.padding[axis] - self.span[axis]) // self.stride[axis] + 1
@@ -142,11 +145,11 @@ class Window:
     def taps(self) -> int:
         return self.kernel[0] * self.kernel[1]
 
-    @property
+    @cached_property
     def reverse(self) -> Window:
         return replace(self, transposed=not self.transposed)
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return math.prod(self.size if self.transposed else self.slid)
 

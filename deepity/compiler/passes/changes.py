@@ -7,6 +7,9 @@ relative precision from its arguments' changes. Only what such a difference need
 
 from __future__ import annotations
 
+from functools import partial, reduce
+from typing import cast
+
 from deepity.compiler.ir.node import Body, Carry, Kind, Loop, Node, walk
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import elementwise as ew
@@ -20,7 +23,7 @@ from deepity.compiler.trace.algebra import (
 )
 from deepity.compiler.trace.elementwise import Moved
 from deepity.compiler.trace.loops import final
-from deepity.compiler.trace.tensor import Tensor
+from deepity.compiler.trace.tensor import shapeless
 
 _SUMS = (ew.add, ew.subtract)
 
@@ -116,7 +119,10 @@ class _Changes:
 
     def _moved(self, node: Node) -> Moved:
         was, now = self.was.get(node, node), self.now.get(node, node)
-        return Moved(now, was, self.by.get(node) or elementwise(ew.subtract, now, was))
+        by = self.by.get(node) or (
+            zeros(node.type) if now is was else elementwise(ew.subtract, now, was)
+        )
+        return Moved(now, was, by)
 
     def _offset(self, node: Node, carry: Node) -> Node:
         """A value less this carry's first."""
@@ -127,19 +133,17 @@ class _Changes:
     def _change(self, node: Node, now: Node) -> Node:
         op, args = node.op, [self._moved(arg) for arg in node.args]
         moving = [index for index, arg in enumerate(node.args) if self._moves(arg)]
-        change = elementwise(ew.subtract, now, self.was[node])
-        result = Moved(now, self.was[node], change)
         if set(moving) <= set(op.linear_in):
             # As for a product: a b - a0 b0 = (a - a0) b + a0 (b - b0).
-            change = zeros(node.type)
-            for i in moving:
-                mixed = (*(x.was for x in args[:i]), args[i].by, *(x.now for x in args[i + 1 :]))
-                change = elementwise(ew.add, change, rebuild(node, mixed))
-        elif op.change and op.is_elementwise:
-            change = op.change(*(Moved(*map(Tensor, x)) for x in (result, *args))).node
-        elif op.change:
-            change = op.change(node, result, *args)
-        return change
+            was, by, later = ([getattr(x, each) for x in args] for each in ("was", "by", "now"))
+            terms = [rebuild(node, (*was[:i], by[i], *later[i + 1 :])) for i in moving]
+            return reduce(partial(elementwise, ew.add), terms) if terms else zeros(node.type)
+        result = Moved(now, self.was[node], elementwise(ew.subtract, now, self.was[node]))
+        if op.change and op.is_elementwise:
+            change = op.change(*(Moved(*map(shapeless, x)) for x in (result, *args))).stored
+        else:
+            change = op.change(node, result, *args) if op.change else result.by
+        return cast(Node, change)
 
 
 def _increments(node: Node, carry: Node) -> list[Node]:

@@ -7,7 +7,7 @@ others number its positions.
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +29,7 @@ def usual_order(kind: Kind, rank: int) -> Order:
     return (0, 1) if rank == 2 and kind != Kind.SHARED else tuple(reversed(range(rank)))
 
 
+@lru_cache(1024)
 def matrix_type(kind: Kind, dims: Shape, order: Order | None = None) -> Type:
     *positions, width = [dims[axis] for axis in order or usual_order(kind, len(dims))] or [1]
     return Type(kind, math.prod(positions), width)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from deepity.compiler.ir.node import Argument, Kind, Variable, intern
 from deepity.compiler.trace import algebra, ops, structured
-from deepity.compiler.trace.tensor import EXACT_COUNT, Operand, Shape, Tensor, matrix_type
+from deepity.compiler.trace.tensor import EXACT_COUNT, Operand, Shape, Tensor, Tensors, matrix_type
 
 N = TypeVar("N", bound=Tensor | float)
 
@@ -21,6 +21,11 @@ HASH_RANGE = EXACT_COUNT
 def variable(name: str, dims: Shape = ()) -> Tensor:
     """A value that lasts between calls, such as a weight. It is zero until first written."""
     return Tensor(intern(Variable, matrix_type(Kind.SHARED, dims), name, dims), dims)
+
+
+def changed_if(allowed: Tensor | float, changed: Mapping[str, Tensor]) -> Tensors:
+    """These new values of variables; or if `allowed` is 0, those that they have."""
+    return {name: ops.where(allowed, x, variable(name, x.dims)) for name, x in changed.items()}
 
 
 def argument(name: str, dims: Shape = (), kind: Kind = Kind.SHARED) -> Tensor:
@@ -47,7 +52,19 @@ def zero_samples(dims: Shape) -> Tensor:
 
 def per_sample(x: Tensor) -> Tensor:
     """The sum of each sample's elements."""
+    if x.batched and x.stored.type.positions == 1:
+        return Tensor(structured.sum_columns(x.stored), ())
     return ops.sum(x, tuple(range(1, x.ndim)))
+
+
+def sum_of_all(parts: Iterable[Tensor]) -> Tensor:
+    """The sum of each sample's elements in all of these. Like arrays are first added together,
+    which takes no kernel of its own, as a reduction does."""
+    alike: dict[Hashable, Tensor] = {}
+    for x in parts:
+        layout = x.dims, x.order
+        alike[layout] = alike[layout] + x if layout in alike else x
+    return total(map(per_sample, alike.values()))
 
 
 def total(parts: Iterable[Tensor]) -> Tensor:

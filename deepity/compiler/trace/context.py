@@ -5,10 +5,10 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, repeat
 from typing import Any, cast
 
 from deepity.compiler.ir.node import Variable
@@ -34,14 +34,9 @@ class Context:
     statistics: dict[Place, Tensor] = field(default_factory=dict)
     updates: dict[Place, tuple[str, Callable[[Tensor], Tensor]]] = field(default_factory=dict)
 
-    @contextmanager
-    def at(self, key: str) -> Iterator[None]:
+    def at(self, key: str) -> AbstractContextManager[None]:
         """Open while the layer of this key is traced."""
-        token = _current.set((self, ((key, number) for number in count())))
-        try:
-            yield
-        finally:
-            _current.reset(token)
+        return _Entered((self, zip(repeat(key), count())))
 
     def updated(self, buffers: Tensors) -> Tensors:
         """These buffers, after every update that a layer has asked for."""
@@ -52,6 +47,18 @@ class Context:
 
 
 _current: ContextVar[tuple[Context, Iterator[Place]]] = ContextVar("context")
+
+
+@dataclass(slots=True)
+class _Entered:
+    current: tuple[Context, Iterator[Place]]
+    token: Any = None
+
+    def __enter__(self) -> None:
+        self.token = _current.set(self.current)
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self.token)
 
 
 _NO_LAYER = Context()

@@ -55,8 +55,8 @@ class Tensor:
     def __init__(self, node: Node, dims: Shape | None = None, order: Order | None = None) -> None:
         self.stored = node
         # With three axes, values of every kind have the same usual order.
-        self.dims = (node.type.width, node.type.positions, 1) if dims is None else dims
-        self.order = order or usual_order(node.type.kind, len(self.dims))
+        self.dims = dims = (node.type.width, node.type.positions, 1) if dims is None else dims
+        self.order = usual_order(node.type.kind, len(dims)) if order is None else order
 
     @property
     def kind(self) -> Kind:
@@ -68,7 +68,7 @@ class Tensor:
 
     @property
     def node(self) -> Node:
-        return self.stored if len(self.dims) < 2 else self.stored_in(self.usual_order)
+        return self.stored if len(self.dims) < 2 else self.node_as(self.stored.type.kind)
 
     def node_as(self, kind: Kind) -> Node:
         """Its matrix, in the usual order for values of this kind."""
@@ -81,7 +81,7 @@ class Tensor:
 
     @property
     def batched(self) -> bool:
-        return self.stored.type.kind != Kind.SHARED
+        return bool(self.stored.type.kind)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -96,7 +96,7 @@ class Tensor:
     def T(self) -> Tensor:  # noqa: N802
         if self.batched:
             mixing_samples("Transposing")
-        return self.permuted(tuple(reversed(range(len(self.dims)))))
+        return self.permuted(tuple(range(len(self.dims)))[::-1])
 
     @property
     def mT(self) -> Tensor:  # noqa: N802
@@ -110,8 +110,7 @@ class Tensor:
 
     def permuted(self, moved: tuple[int, ...]) -> Tensor:
         """Each sample with its axes in this sequence."""
-        dims = tuple(self.dims[axis] for axis in moved)
-        return Tensor(self.stored, dims, tuple(map(moved.index, self.order)))
+        return Tensor(self.stored, *_permuted(self.dims, self.order, moved))
 
     def rearranged(self, move: Callable[[NDArray[Any]], NDArray[Any]]) -> Tensor:
         """Move each sample's elements as `move` moves an array's. ABSENT entries give zero."""
@@ -220,6 +219,11 @@ class Tensor:
         return f"Tensor(shape={self.shape})"
 
 
+def shapeless(node: Node) -> Tensor:
+    """For elementwise code on matrices, which broadcast by their types alone."""
+    return Tensor(node, (), ())
+
+
 def as_tensor(x: Operand) -> Tensor:
     if isinstance(x, Tensor):
         return x
@@ -232,14 +236,28 @@ def as_tensor(x: Operand) -> Tensor:
 
 def apply(op: Elementwise, *operands: Operand) -> Tensor:
     """An elementwise op, with NumPy's broadcasting."""
+    nodes, layouts = [], set()
+    for x in operands:
+        if type(x) is float or type(x) is int:
+            nodes.append(algebra.constant(x))
+            continue
+        x = as_tensor(x)
+        nodes.append(x.stored)
+        if x.dims or x.batched:
+            layouts.add((x.dims, x.order))
+    if len(layouts) < 2:  # the usual case, in which nothing has to move
+        dims, order = layouts.pop() if layouts else ((), ())
+        return Tensor(algebra.elementwise(op, *nodes), dims, order)
     tensors = list(map(as_tensor, operands))
-    layouts = {(x.dims, x.order) for x in tensors if x.dims or x.batched} or {((), ())}
-    if len(layouts) == 1:  # the usual case, in which nothing has to move
-        return Tensor(algebra.elementwise(op, *[x.stored for x in tensors]), *layouts.pop())
     dims = _joint_dims(tensors)
     order = _joint_order(tensors, len(dims)) if len(dims) > 1 else (0,) * len(dims)
     node = algebra.elementwise(op, *[_conformed(x, dims, order) for x in tensors])
     return Tensor(node, dims, order)
+
+
+@lru_cache(1024)
+def _permuted(dims: Shape, order: Order, moved: tuple[int, ...]) -> tuple[Shape, Order]:
+    return tuple(dims[axis] for axis in moved), tuple(map(moved.index, order))
 
 
 def _sample_product(a: Tensor, b: Tensor) -> Tensor:

@@ -9,9 +9,8 @@ from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import (
     argument,
     batch_sum,
-    per_sample,
     spread,
-    total,
+    sum_of_all,
     zero_samples,
 )
 from deepity.compiler.trace.loops import Scan
@@ -87,4 +86,4 @@ def _unheld(energy: NetworkEnergy, direction: Tensors) -> Tensors:
 
 
 def _norm(parts: Tensors) -> Tensor:
-    return ops.sqrt(total(per_sample(ops.square(x)) for x in parts.values()))
+    return ops.sqrt(sum_of_all(map(ops.square, parts.values())))

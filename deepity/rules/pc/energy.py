@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any, Self
 
-from deepity.compiler.autodiff.gradients import gradient
+from deepity.compiler.autodiff.gradients import backward, gradient, placeholder, substitute
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import (
     argument,
     per_batch,
     per_sample,
     spread,
+    sum_of_all,
     total,
     zero_samples,
 )
@@ -58,7 +59,7 @@ class NetworkEnergy:
     rescored: Callable[[NetworkEnergy, Term, Tensor, Tensor], Tensor] | None = None
     watched: Sequence[str] = ()  # the junctions and edges to report beside the states
 
-    @property
+    @cached_property
     def free(self) -> list[str]:
         """The states that can move, wholly or in part."""
         return [x for x in self.wiring.states if x not in self.clamped or x in self.masks]
@@ -117,7 +118,10 @@ class NetworkEnergy:
 
     def compared(self, term: Term, states: Tensors) -> tuple[Tensor, Tensor]:
         """The state and the drive that a term scores."""
-        return states[term.node], self.drive(term, self.reader(states))
+        sources = term, *[(states[x].stored, states[x].order) for x in term.sources]
+        if sources not in self._drives:
+            self._drives[sources] = self.drive(term, self.reader(states))
+        return states[term.node], self._drives[sources]
 
     def error(self, term: Term, states: Tensors) -> Tensor:
         state, drive = self.compared(term, states)
@@ -125,11 +129,22 @@ class NetworkEnergy:
 
     @cached_property
     def _multiplied(self) -> Tensors:
-        return {key: w * self.multipliers.get(key, 1.0) for key, w in self.weights.items()}
+        return self.weights | {key: self.weights[key] * x for key, x in self.multipliers.items()}
+
+    @cached_property
+    def _drives(self) -> dict[Hashable, Tensor]:
+        """Those traced so far, since costs, errors and slopes are often of the same states."""
+        return {}
+
+    @cached_property
+    def _traced(self) -> dict[Hashable, dict[int, Tensor]]:
+        """For `slopes`: the unknowns of each shape, and each score's gradients in them."""
+        return {}
 
     # Energies, each for every sample
 
     def score(self, term: Term, state: Tensor, drive: Tensor) -> Tensor:
+        """For each element."""
         each = term.energy(state, drive)
         if term in self.log_precisions:
             each = each * ops.exp(self.log_precisions[term])
@@ -139,12 +154,12 @@ class NetworkEnergy:
                 each = self.rescored(self, term, each, state - term.energy.prediction(drive))
         if not term.energy.settles:
             each = each * self.held(term.node)
-        return term.weight * per_sample(each)
+        return term.weight * each
 
     def cost(self, states: Tensors, terms: Iterable[Term] | None = None) -> Tensor:
         """The part of the energy that depends on the states and the weights."""
         terms = self.terms if terms is None else terms
-        return total(self.score(term, *self.compared(term, states)) for term in terms)
+        return sum_of_all(self.score(term, *self.compared(term, states)) for term in terms)
 
     def total(self, states: Tensors, terms: Sequence[Term] | None = None) -> Tensor:
         """The cost, less half of every log-precision; and if it is of all the terms, any `L1`."""
@@ -164,7 +179,16 @@ class NetworkEnergy:
 
     def slopes(self, term: Term, state: Tensor, drive: Tensor) -> tuple[Tensor, Tensor]:
         """The derivatives of one term's energy in its state and in its drive."""
-        slopes = gradient(lambda x: [self.score(term, x[0], x[1])], {0: state, 1: drive})
+        at, known = {0: state, 1: drive}, self._traced
+        shapes = (*((x.dims, x.kind) for x in at.values()),)
+        if shapes not in known:
+            known[shapes] = {key: placeholder(x) for key, x in at.items()}
+        # With the same unknowns, like terms have one score, which is differentiated once.
+        unknowns = known[shapes]
+        score = self.score(term, unknowns[0], unknowns[1])
+        if (key := (shapes, score.stored)) not in known:
+            known[key] = backward([(score, 1.0)], unknowns)
+        slopes = substitute(known[key], [(unknowns[0], state), (unknowns[1], drive)])
         return slopes[0], slopes[1]
 
     @property

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import argument, per_sample, spread, zero_samples
+from deepity.compiler.trace.batch import argument, spread, sum_of_all, zero_samples
 from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.graphs.schedules import Schedule
@@ -23,11 +23,24 @@ class Settling:
 
     energy: NetworkEnergy
     states: Tensors
-    pulls: Tensors  # the gradient that remains on each free node
     steps: Tensor  # for each sample, as is `converged`
-    converged: Tensor
     records: Tensors  # what was `observed` at the start of each step
     memories: list[Memory]  # each modifier's
+    _start: Tensors
+    _seen: NetworkEnergy  # as a further step would see it, from this position
+    _position: Tensors
+    _running: Tensor | None  # if samples could stop early
+
+    @cached_property
+    def pulls(self) -> Tensors:
+        """The gradient that remains on each free node. Most programs never ask for it."""
+        return self._seen.descent(self._position, self._seen.free)
+
+    @property
+    def converged(self) -> Tensor:
+        if self._running is not None:
+            return 1 - self._running
+        return 1 - _is_unsettled(self._seen, self._position, self.pulls, self._start)
 
 
 def settle(
@@ -45,10 +58,7 @@ def settle(
     After `least_steps`, if given, a sample stops once no element of its gradient exceeds the
     call's `tol`. `disturbance` shifts a node's starting value, and each new one.
     """
-    loop, tol = (
-        Scan(keeps_changes=keeps_changes),
-        _tolerance([start[name] for name in energy.clamped]),
-    )
+    loop = Scan(keeps_changes=keeps_changes)
     memories = [modifier.first_memory(energy, start) for modifier in modifiers]
     first = _shifted(energy.position(start), disturbance)
 
@@ -81,16 +91,16 @@ def settle(
     taken = carried[_STEPS] + running
     if least_steps is not None:
         following = {k: ops.where(spread(running, x), x, carried[k]) for k, x in following.items()}
-        running = running & (_exceeds(tol, seen.unopposed(position, pulls)) | (taken < least_steps))
+        running = running & (_is_unsettled(seen, position, pulls, start) | (taken < least_steps))
     following |= {_RUNNING: running, _STEPS: taken}
     final = loop.close(following, None if least_steps is None else running)
 
     seen, position, recalled = unpacked(final)
     seen = replace(seen, step=argument("steps"))
-    pulls = seen.descent(position, seen.free)
-    remaining = seen.unopposed(position, pulls)
-    unsettled = _exceeds(tol, remaining) if least_steps is None else final[_RUNNING]
-    return Settling(*seen.at(position), pulls, final[_STEPS], 1 - unsettled, records, recalled)
+    still_running = None if least_steps is None else final[_RUNNING]
+    return Settling(
+        *seen.at(position), final[_STEPS], records, recalled, start, seen, position, still_running
+    )
 
 
 def observed(energy: NetworkEnergy, states: Tensors) -> Tensors:
@@ -146,6 +156,8 @@ def _tolerance(clamped: Iterable[Tensor]) -> Tensor:
     )
 
 
-def _exceeds(tol: Tensor, pulls: Iterable[Tensor]) -> Tensor:
-    beyond = (per_sample(abs(x) > spread(tol, x)) > 0 for x in pulls)
-    return reduce(ops.maximum, beyond, zero_samples(()))
+def _is_unsettled(
+    energy: NetworkEnergy, position: Tensors, pulls: Tensors, start: Tensors
+) -> Tensor:
+    tol = _tolerance(start[name] for name in energy.clamped)
+    return sum_of_all(abs(x) > spread(tol, x) for x in energy.unopposed(position, pulls)) > 0

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from deepity.compiler.ir.node import Node
 from deepity.compiler.ir.program import Program
+from deepity.compiler.passes.inlining import inlined
 from deepity.compiler.passes.low_precision import is_wide
 from deepity.compiler.passes.row_orders import RowOrders
 from deepity.compiler.pipeline import optimized
@@ -41,6 +42,8 @@ class Workspace(ABC):
     queue_depth = 1
     # Whether programs should mark the products that may round their operands.
     low_precision = False
+    # Whether `runner` takes composite ops as they are.
+    runs_composites = False
 
     def __init__(self, dtype: str) -> None:
         self.dtype = np.dtype(np.float64 if dtype == "float64" else np.float32)
@@ -75,8 +78,13 @@ class Workspace(ABC):
         for name, shape in program.variables.items():
             self._require_shape(name, shape)
             if name not in self.shapes:
-                self.write(name, np.zeros(shape, self.dtype))
-        return self.runner(program)
+                self.create(name, shape)
+                self.shapes[name] = shape
+        return self.runner(program if self.runs_composites else inlined(program))
+
+    def create(self, name: str, shape: Shape) -> None:
+        """Make a variable of zeros."""
+        self.store(name, to_matrix(np.zeros(shape, self.dtype)))
 
     def _require_shape(self, name: str, shape: Shape) -> None:
         if self.shapes.get(name, shape) != shape:

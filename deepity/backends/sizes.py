@@ -47,7 +47,7 @@ class Calls(dict[tuple[int, int], C], Generic[B, C]):
         most: int,
     ) -> None:
         self.allocate, self.prepare, self.most = allocate, prepare, most
-        self.has_frames = any(node.type.kind == Kind.FRAMES for node in plan.buffers)
+        self.has_frames = any(node.type.kind == Kind.FRAMES for node in plan.program.nodes)
         self.capacity = Sizes(0, 1)
         self.buffers: B | None = None
 

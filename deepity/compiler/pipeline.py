@@ -11,6 +11,7 @@ from deepity.compiler.ir.printer import Printer
 from deepity.compiler.ir.program import Program
 from deepity.compiler.ir.verifier import verify
 from deepity.compiler.passes.changes import keep_changes
+from deepity.compiler.passes.inlining import inlined
 from deepity.compiler.passes.low_precision import lower_precision
 from deepity.compiler.passes.rotation import rotate
 from deepity.compiler.passes.row_orders import RowOrders, cancel_reorders, stored_in_order
@@ -19,19 +20,23 @@ from deepity.compiler.plan.lifetimes import mark_temporaries
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.plan.skipping import skip_early_work, skip_late_work
 
-REWRITES: dict[str, Callable[..., Program]] = {
-    "changes": keep_changes,
-    "low_precision": lower_precision,
-    "rotation": rotate,
-    "row_orders": cancel_reorders,
-}
+
+def _rewrites(may_round: Callable[[Node], bool] | None) -> dict[str, Callable[[Program], Program]]:
+    return {
+        "changes": keep_changes,
+        "low_precision": lambda x: lower_precision(x, may_round) if may_round else x,
+        "rotation": rotate,
+        "row_orders": cancel_reorders,
+    }
+
+
 # Fusion turns the program into a plan, which these then refine.
 REFINEMENTS: dict[str, Callable[[Plan], None]] = {
     "wavefront": skip_early_work,
     "spare_steps": skip_late_work,
     "buffer_reuse": mark_temporaries,
 }
-PASSES = (*REWRITES, "fusion", *REFINEMENTS)
+PASSES = (*_rewrites(None), "fusion", *REFINEMENTS)
 
 LOG = logging.getLogger("deepity.compiler")
 
@@ -51,17 +56,16 @@ def optimized(
     program: Program, row_orders: RowOrders, may_round: Callable[[Node], bool] | None = None
 ) -> Program:
     """The program for variables in these orders. Its trace must be open, as for `planned`."""
-    settings: dict[object, tuple[object]] = {lower_precision: (may_round,)}
     program = _verified(stored_in_order(program, row_orders))
-    for name, rewrite in REWRITES.items():
-        if name not in DEBUGGING.off and (may_round or rewrite is not lower_precision):
-            program = _verified(rewrite(program, *settings.get(rewrite, ())))
+    for name, rewrite in _rewrites(may_round).items():
+        if name not in DEBUGGING.off:
+            program = _verified(rewrite(program))
     LOG.debug("program:\n%s", Printer(program))
     return program
 
 
 def planned(program: Program) -> Plan:
-    plan = Plan(program, unfused if "fusion" in DEBUGGING.off else fuse)
+    plan = Plan(inlined(program), unfused) if "fusion" in DEBUGGING.off else Plan(program, fuse)
     for name, refine in REFINEMENTS.items():
         if name not in DEBUGGING.off:
             refine(plan)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import variable
+from deepity.compiler.trace.composites import traced_once
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.optimizers.methods import Adam, AdamW, Optimizer
 
@@ -34,8 +36,9 @@ def optimizer_step(
     decay: Mapping[str, float],
     scope: str = "optimizer",
     scales: Scales | None = None,
+    allowed: Tensor | float = 1.0,
 ) -> Tensors:
-    """The new value of every variable that one step changes, by name.
+    """The new value of every variable that one step changes, by name, unless `allowed` is 0.
 
     `current` holds any that this program has already changed. The optimiser's own are named
     "scope/slot/key" and "scope/counter/key".
@@ -45,29 +48,53 @@ def optimizer_step(
         return current[name] if name in current else variable(name, dims)
 
     changed: Tensors = {}
-    scales = scales if type(optimizer) in (Adam, AdamW) else None
-    if scales:
-        changed[REGIME] = value(REGIME) if scales.regime is None else scales.regime
+    counters, is_same_regime = optimizer.counters, None
+    if scales and type(optimizer) in (Adam, AdamW):
+        regime = value(REGIME) if scales.regime is None else scales.regime
+        changed[REGIME] = ops.where(allowed, regime, value(REGIME))
+        counters, is_same_regime = (*counters, "scale"), regime == value(REGIME)
+    step = traced_once(partial(_step, optimizer))
     for key, gradient in gradients.items():
-        own = optimizer.advance({x: value(f"{scope}/{x}/{key}") for x in optimizer.counters})
-        state = {slot: value(f"{scope}/{slot}/{key}", gradient.dims) for slot in optimizer.slots}
-        decaying: Tensor | float = decay.get(key, 0.0)
-        if scales:
-            stored = value(f"{scope}/scale/{key}")
-            before = ops.where(stored, stored, 1)
-            size = scales.sizes.get(key, 1.0)
-            unit = ops.where(ops.isfinite(ops.divide(1, size)), size, before)
-            if decaying and type(optimizer) is Adam:  # it adds the decay to the gradient
-                unit = ops.maximum(unit, decaying)
-                decaying = decaying / unit
-            is_same = (stored == 0) | (changed[REGIME] == value(REGIME))
-            state = _converted(state, ops.where(is_same, before / unit, 1))
-            gradient = ops.clip(gradient * (1 / unit), -LARGEST_MEAN, LARGEST_MEAN)
-            own = own | {"scale": unit}
-        weight = value(key, gradient.dims)
-        changed[key], slots = optimizer.update(weight, gradient, state | own, rates[key], decaying)  # type: ignore[arg-type]
-        changed |= {f"{scope}/{name}/{key}": x for name, x in (own | slots).items()}
+        state = {x: value(f"{scope}/{x}/{key}") for x in counters}
+        state |= {x: value(f"{scope}/{x}/{key}", gradient.dims) for x in optimizer.slots}
+        size = scales.sizes.get(key, 1.0) if scales else 1.0
+        own = value(key, gradient.dims), gradient, rates[key], decay.get(key, 0.0), size
+        for name, x in step(allowed, is_same_regime, *own, **state).items():
+            changed[key if name is None else f"{scope}/{name}/{key}"] = x
     return changed
+
+
+def _step(
+    optimizer: Optimizer,
+    allowed: Tensor | float,
+    is_same_regime: Tensor | None,
+    weight: Tensor,
+    gradient: Tensor,
+    rate: Tensor,
+    decay: Any,
+    size: Tensor | float,
+    /,
+    **old: Tensor,
+) -> dict[str | None, Tensor]:
+    """One weight's new slots and counters, and under None its new value. There is a regime if the
+    moments are kept in units."""
+    own = optimizer.advance({x: old[x] for x in optimizer.counters})
+    state = {slot: old[slot] for slot in optimizer.slots}
+    if is_same_regime is not None:
+        before = ops.where(old["scale"], old["scale"], 1)
+        unit = ops.where(ops.isfinite(ops.divide(1, size)), size, before)
+        if decay and type(optimizer) is Adam:  # it adds the decay to the gradient
+            unit = ops.maximum(unit, decay)
+            decay = decay / unit
+        is_same = (old["scale"] == 0) | is_same_regime
+        state = _converted(state, ops.where(is_same, before / unit, 1))
+        gradient = ops.clip(gradient * (1 / unit), -LARGEST_MEAN, LARGEST_MEAN)
+        own = own | {"scale": unit}
+    moved, slots = optimizer.update(weight, gradient, state | own, rate, decay)
+    return {
+        None: ops.where(allowed, moved, weight),
+        **{name: ops.where(allowed, x, old.get(name, x)) for name, x in (own | slots).items()},
+    }
 
 
 def _converted(moments: Tensors, factor: Tensor) -> Tensors:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from deepity.compiler.ir.node import tracing
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import ops
-from deepity.compiler.trace.batch import argument
+from deepity.compiler.trace.batch import argument, changed_if
 from deepity.compiler.trace.context import Context
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Shape, Tensor, Tensors
@@ -150,8 +150,9 @@ class Model(ABC, Generic[OptionsT]):
         gradients: Mapping[str, Tensor],
         current: Mapping[str, Tensor] = {},
         scales: Scales | None = None,
+        allowed: Tensor | float = 1.0,
     ) -> Tensors:
-        """Trace one step of the weights' optimiser."""
+        """Trace one step of the weights' optimiser, which changes nothing if `allowed` is 0."""
         wiring = self.wiring
         decay = {key: self.options.lmbda for key, p in wiring.parameters.items() if p.is_weight}
         still = wiring.still_keys(self.frozen)
@@ -161,11 +162,12 @@ class Model(ABC, Generic[OptionsT]):
             norm = ops.sqrt(sum(ops.sum(ops.square(x)) for x in learning.values()))
             factor = ops.minimum(most / (norm + 1e-6), 1)  # as PyTorch's clip_grad_norm_
             learning = {key: x * factor for key, x in learning.items()}
-        rates = {
-            key: argument("learning_rate") * self.rate_scales.get(key, 1.0) for key in learning
-        }
-        changed = optimizer_step(optimizer, current, learning, rates, decay, scales=scales)
-        return changed | self._constrained({key: changed[key] for key in learning})
+        rate, factors = argument("learning_rate"), self.rate_scales
+        rates = {key: rate * factors[key] if key in factors else rate for key in learning}
+        changed = optimizer_step(
+            optimizer, current, learning, rates, decay, scales=scales, allowed=allowed
+        )
+        return changed | changed_if(allowed, self._constrained({k: changed[k] for k in learning}))
 
     @cached_property
     def rate_scales(self) -> dict[str, float]:
@@ -188,13 +190,16 @@ class Model(ABC, Generic[OptionsT]):
         rules = {key: self.wiring.parameters[key].constraint for key in weights}
         return {key: rule(weights[key]) for key, rule in rules.items() if rule}
 
-    def completed(self, gradients: Tensors, statistics: Mapping[str, Tensor]) -> Tensors:
+    def completed(
+        self, gradients: Tensors, statistics: Mapping[str, Tensor], allowed: Tensor | float = 1.0
+    ) -> Tensors:
         """Trace a step's second half. The statistics "scale/<key>" and "regime" are `Scales`."""
         sizes = {k: statistics[f"scale/{k}"] for k in gradients if f"scale/{k}" in statistics}
         scales = (
             Scales(sizes, statistics.get("regime")) if sizes or "regime" in statistics else None
         )
-        return self.optimized(gradients, {}, scales) | self.tracked(statistics)
+        tracked = changed_if(allowed, self.tracked(statistics))
+        return self.optimized(gradients, {}, scales, allowed) | tracked
 
     def tracked(self, statistics: Mapping[str, Tensor]) -> Tensors:
         """The variables that follow a step's statistics: the buffers, and any of the rule's."""

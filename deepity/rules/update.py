@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Update(Generic[T]):
-    """`changed` holds each variable's new value, to be kept only if the batch was `valid`."""
+    """`changed` has each variable's new value, or its old one if the batch was not `valid`."""
 
     gradients: Tensors
     changed: Tensors
@@ -29,7 +29,7 @@ class Update(Generic[T]):
     def applied(self, results: Mapping[str, Tensor] = {}) -> Program:
         """The program that makes it. Its "energy" is NaN if it was refused."""
         scales = {name: x for name, x in self.statistics.items() if name.startswith("scale/")}
-        return program_of({**results, **scales, **self._energy}, self.changed, self.valid)
+        return program_of({**results, **scales, **self._energy}, self.changed)
 
     def reported(self, results: Mapping[str, Tensor] = {}) -> Program:
         """The program that only gives its "energy", gradients and statistics."""

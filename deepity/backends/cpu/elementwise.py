@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real, Word
 from deepity.backends.cpu.integers import integer_product
 from deepity.backends.cpu.layout import View, When
 from deepity.backends.cpu.vector_math import FORMULAS, evaluate
-from deepity.compiler.ir.node import Constant, Kind, Node, Op
+from deepity.compiler.ir.node import Constant, Kind, Node, Op, Type
 from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.trace.composites import Composite, Part
 from deepity.compiler.trace.elementwise import Elementwise
 
 _ACCESSES = ("each", "each_row", "each_column", "once")
@@ -27,31 +28,33 @@ class Formula(NamedTuple):
 def formula_of(kernel: Kernel) -> Formula:
     lines: list[tuple[Op | str, tuple[float, ...]]] = []
     numbers: dict[Node, int] = {}
-
-    def add(node: Node, op: Op | str, *args: float) -> None:
-        numbers[node] = len(lines)
-        lines.append((op, args))
-
-    if kernel.anchor:
-        add(kernel.anchor, "integers" if kernel.anchor.op is integer_product else "anchor")
-    for index, operand in enumerate(kernel.operands):
-        add(operand, _access(operand, kernel), index)
+    if anchor := kernel.anchor:
+        numbers[anchor] = 0
+        lines.append(("integers" if anchor.op is integer_product else "anchor", ()))
+    cheap = []
+    for index, x in enumerate(kernel.operands):
+        numbers[x] = len(lines)
+        lines.append((_access(x.type, kernel.type), (index,)))
+        if x.op.cost == 1 and type(x.op) is Elementwise:
+            cheap.append(x)
     # One instruction on what is loaded anyway, such as a ReLU's mask, is quicker than a load.
-    cheap = (x for x in kernel.operands if isinstance(x.op, Elementwise) and x.op.cost == 1)
     again = [x for x in cheap if all(y in numbers or type(y) is Constant for y in x.args)]
+    number = numbers.__getitem__
     for node in again + kernel.nodes:
-        for arg in (x for x in node.args if x not in numbers):
-            add(arg, *(("constant", arg.value) if isinstance(arg, Constant) else ("step",)))
-        op = node.op if node.op in FORMULAS else node.op.base
-        add(node, op, *(numbers[arg] for arg in node.args))
-    return Formula(tuple(lines), tuple(numbers[x] for x in kernel.stores.values()))
+        for x in node.args:
+            if x not in numbers:
+                numbers[x] = len(lines)
+                lines.append(("constant", (x.value,)) if type(x) is Constant else ("step", ()))
+        numbers[node] = len(lines)
+        lines.append((node.op, tuple(map(number, node.args))))
+    return Formula(tuple(lines), tuple(map(number, kernel.stores.values())))
 
 
-def _access(operand: Node, kernel: Kernel) -> str:
-    kind, positions, width = operand.type
-    by_row = positions > 1 if kernel.type.positions > 1 else kind != Kind.SHARED
+def _access(operand: Type, result: Type) -> str:
+    kind, positions, width = operand
+    by_row = positions > 1 if result.positions > 1 else kind
     if by_row:
-        return "each" if width == kernel.type.width else "each_row"
+        return "each" if width == result.width else "each_row"
     return "each_column" if width > 1 else "once"
 
 
@@ -73,30 +76,26 @@ def epilogue(
     /,
     row_bytes: Int,
     views: Int,
+    finder: Int,
     *,
     formula: Formula,
     registers: int,
     is_hot: bool,
 ) -> None:
-    """`views` lists those of the operands, and then those of the outputs."""
+    """`views` lists those of the operands, and then those of the outputs. `finder` runs
+    `find_addresses`."""
     e.use_registers(registers)
-    when = When._make(e.load_word(moment, field) for field in range(len(When._fields)))
+    when = _when(e, moment)
     operands = sum(op in _ACCESSES for op, _ in formula.lines)
-    count, fields = operands + len(formula.stored), len(View._fields)
-
-    def address(index: Word) -> Int:
-        view = View._make(e.load_word(views + index * fields * WORD, n) for n in range(fields))
-        return e.word(view.now(when, panel, sample, position))
-
+    count = operands + len(formula.stored)
     if is_hot:
-        addresses = list(map(address, range(count)))
+        addresses = [_address(e, views, n, when, panel, sample, position) for n in range(count)]
     else:  # written out, these would be most of the code to compile
         found = e.words_on_stack(count)
-        with e.loop(0, count) as index:
-            e.store(address(index), found, index * WORD)
+        e.invoke(finder, moment, panel, sample, position, views, count, found)
         addresses = [e.load_word(found, number) for number in range(count)]
     sources, destinations = addresses[:operands], addresses[operands:]
-    values: dict[int, Real] = {}
+    values: dict[int, Any] = {}  # a composite has several
 
     # What is the same for the whole chunk is loaded first.
     for number, (op, args) in enumerate(formula.lines):
@@ -107,7 +106,10 @@ def epilogue(
         elif op == "once":
             values[number] = e.splat(e.load_scalar(sources[int(args[0])]))
 
-    def value(op: Op | str, args: tuple[float, ...], row: Int, column: Int, offset: Int) -> Real:
+    def apply(op: Op, *args: Real) -> Real:
+        return evaluate(e, op if op in FORMULAS else op.base, *args)
+
+    def value(op: Op | str, args: tuple[float, ...], row: Int, column: Int, offset: Int) -> Any:
         match op:
             case "anchor":
                 return e.load(scratch, offset)
@@ -120,8 +122,11 @@ def epilogue(
                 return e.load(sources[int(args[0])], column)
             case "each_row":
                 return e.splat(e.load_scalar(sources[int(args[0])], row * e.target.vector_bytes))
+        given = [values[int(arg)] for arg in args]
+        if isinstance(op, Composite):
+            return op.values(given, e.vector, apply)
         assert isinstance(op, Op)
-        return evaluate(e, op, *(values[int(arg)] for arg in args))
+        return given[0][op.index] if isinstance(op, Part) else apply(op, *given)
 
     def finish(row: Int, column: Int, offset: Int) -> None:
         for number, (op, args) in enumerate(formula.lines):
@@ -136,6 +141,32 @@ def epilogue(
     else:
         with e.loop(0, rows * row_bytes, e.vector_bytes) as offset:
             finish(offset, offset, offset)
+
+
+def find_addresses(
+    e: Emitter,
+    moment: Int,
+    panel: Int,
+    sample: Int,
+    position: Int,
+    views: Int,
+    count: Int,
+    found: Int,
+    /,
+) -> None:
+    when = _when(e, moment)
+    with e.loop(0, count) as index:
+        e.store(_address(e, views, index, when, panel, sample, position), found, index * WORD)
+
+
+def _when(e: Emitter, moment: Int) -> When:
+    return When._make(e.load_word(moment, field) for field in range(len(When._fields)))
+
+
+def _address(e: Emitter, views: Int, index: Word, when: When, *place: Int) -> Int:
+    fields = len(View._fields)
+    view = View._make(e.load_word(views, index * fields + n) for n in range(fields))
+    return e.word(view.now(when, *place))
 
 
 def only_epilogue(e: Emitter, call: Int, /, grid: Grid) -> None:

@@ -211,6 +211,8 @@ class Emitter:
 
     def pointer(self, address: Int, offset: Word = 0) -> ir.Value:
         base = self.builder.inttoptr(address.ir, POINTER)
+        if isinstance(offset, int) and not offset:
+            return base
         return self.builder.gep(base, [self.word(offset).ir], source_etype=I8)
 
     def load_word(self, address: Int, index: Word = 0) -> Int:

@@ -19,8 +19,10 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from deepity.backends.cpu.emitter import Emitter, Int
+from deepity.backends.cpu.emitter import WORD, Emitter, Int
 from deepity.backends.cpu.target import Target
+
+_FIRST_STAND_IN, _STAND_IN_SPAN = 2**60, 2**44
 
 _serials = itertools.count()
 _compiling = threading.RLock()
@@ -36,9 +38,20 @@ class Record:
     """Fields laid out as words. It keeps alive the arrays and records that they point to."""
 
     def __init__(self, fields: Sequence[Any]) -> None:
-        self._fields = fields
-        self._words = array("q", _words(fields, []))
-        self.address = self._words.buffer_info()[0]
+        self.words = array("q")
+        self.targets: dict[int, Any] = {}  # by the number of the word that points to each
+        self._extend(fields)
+        self.address = self.words.buffer_info()[0]
+
+    def _extend(self, fields: Sequence[Any]) -> None:
+        for field in fields:
+            if isinstance(field, tuple):
+                self._extend(field)
+            elif isinstance(field, (Record, np.ndarray)):
+                self.targets[len(self.words)] = field
+                self.words.append(field.address if isinstance(field, Record) else field.ctypes.data)
+            else:
+                self.words.append(field)
 
 
 class Closure(Record):
@@ -49,11 +62,11 @@ class Closure(Record):
 
     @property
     def function(self) -> int:
-        return self._words[0]
+        return self.words[0]
 
     @function.setter
     def function(self, address: int) -> None:
-        self._words[0] = address
+        self.words[0] = address
 
 
 class Jit:
@@ -87,6 +100,7 @@ class Linker:
     def __init__(self, jit: Jit) -> None:
         self.jit = jit
         self._closures: dict[Any, list[Closure]] = {}
+        self._copies: list[_Copies] = []
 
     def closure(self, routine: Callable[..., None], *fields: Any, **static: Hashable) -> Closure:
         """Bind `routine(emitter, *its arguments, *fields, **static)`.
@@ -97,6 +111,14 @@ class Linker:
         closure = Closure(fields)
         self._closures.setdefault((routine, _outline(fields), *static.items()), []).append(closure)
         return closure
+
+    def copies(self, closure: Closure, addresses: Sequence[Sequence[int]]) -> list[int]:
+        """Where to find a copy for each list of addresses, which take the places of the stand-ins.
+
+        They last as long as this linker does.
+        """
+        self._copies.append(_Copies(closure, addresses))
+        return self._copies[-1].starts.tolist()
 
     def link(self) -> None:
         jit = self.jit
@@ -112,6 +134,8 @@ class Linker:
         for key, closures in self._closures.items():
             for closure in closures:
                 closure.function = jit.addresses[key]
+        for copies in self._copies:
+            copies.fill()
 
     def _emit(self, module: ir.Module, name: str, key: Any) -> None:
         routine, outline, *static = key
@@ -129,17 +153,39 @@ def jit_for(target: Target, itemsize: int) -> Jit:
         return Jit(target, itemsize)
 
 
-def _words(fields: Sequence[Any], words: list[int]) -> list[int]:
-    for field in fields:
-        if type(field) is int:
-            words.append(field)
-        elif isinstance(field, tuple):
-            _words(field, words)
-        elif isinstance(field, np.ndarray):
-            words.append(field.ctypes.data)
-        else:
-            words.append(field.address if isinstance(field, Record) else field)
-    return words
+def stand_in(slot: int) -> int:
+    """An impossible address, to be replaced in each of a closure's copies."""
+    return _FIRST_STAND_IN + slot * _STAND_IN_SPAN
+
+
+class _Copies:
+    """A row for each copy, which holds the closure and every record under it."""
+
+    def __init__(self, closure: Closure, addresses: Sequence[Sequence[int]]) -> None:
+        self.records: list[Record] = [closure]
+        self.pointers: dict[int, int] = {}  # each word of a row that points within it, and where
+        start, length = 0, len(closure.words)
+        for record in self.records:
+            for index, target in record.targets.items():
+                if isinstance(target, Record):
+                    self.pointers[start + index] = length * WORD
+                    self.records.append(target)
+                    length += len(target.words)
+            start += len(record.words)
+        self.addresses = np.array(addresses, np.int64)
+        self.rows = np.empty((len(addresses), length), np.int64)
+        self.starts = (
+            self.rows.ctypes.data + np.arange(len(addresses), dtype=np.int64) * length * WORD
+        )
+
+    def fill(self) -> None:
+        """Call it once the closures have their routines' addresses."""
+        words = self.rows[:] = np.concatenate([record.words for record in self.records])
+        slots, offsets = np.divmod(words - _FIRST_STAND_IN, _STAND_IN_SPAN)
+        varies = (slots >= 0) & (slots < self.addresses.shape[1])
+        self.rows[:, varies] = self.addresses[:, slots[varies]] + offsets[varies]
+        for index, offset in self.pointers.items():
+            self.rows[:, index] = self.starts + offset
 
 
 def _outline(fields: tuple[Any, ...]) -> Any:

@@ -33,7 +33,6 @@ from deepity.compiler.ir.tables import Window
 from deepity.compiler.plan.fusion import Kernel
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace import structured as st
-from deepity.compiler.trace.elementwise import Elementwise
 
 CHUNK_ROWS, OUTER_ROWS = 128, 96
 WEIGHTS_IN_CACHE = 2 / 3  # the share of the nearest cache that one pass of a product reads
@@ -66,7 +65,10 @@ class KernelBinder:
         self._rooms = winograd.Rooms(threads)
 
     def buffer(self, value: Node) -> Buffer:
-        return self.buffers[self.plan.home(value.args[0] if value in self.avoided else value)]
+        return self.buffers[self.plan.home(self.original(value))]
+
+    def original(self, value: Node) -> Node:
+        return value.args[0] if value in self.avoided else value
 
     def command(self, kernel: Kernel) -> Closure:
         closure, command = self.linker.closure, self._command(kernel)
@@ -149,7 +151,7 @@ class KernelBinder:
         """A rough count of cycles, to decide what is worth a second thread."""
         result = self._result(kernel)
         vectors = kernel.type.positions * result.panels * result.vectors
-        own = vectors * (1 + sum(x.op.cost for x in kernel.nodes if isinstance(x.op, Elementwise)))
+        own = vectors * (1 + sum(x.op.cost for x in kernel.nodes))
         anchor = kernel.anchor
         if anchor is None:
             return Cost(per_sample=own) if kernel.type.kind else Cost(fixed=own)
@@ -307,6 +309,7 @@ class KernelBinder:
             elementwise.epilogue,
             self._result(kernel).row_bytes,
             Record([x.view(block_rows) for x in buffers]),
+            self.linker.closure(elementwise.find_addresses),
             formula=elementwise.formula_of(kernel),
             registers=self._registers(kernel),
             is_hot=bool(kernel.anchor and (kernel.anchor.loop or kernel.op is st.outer)),

@@ -7,8 +7,12 @@ Columns past the width hold rubbish, which no kernel lets into a result.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,14 +60,20 @@ class View(NamedTuple):
 NOWHERE = View(0, 0, 0, 0, 0)
 
 
+def address_of(array: NDArray[Any]) -> int:
+    """As `array.ctypes.data`, but several times as quick."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+
+
 def aligned_zeros(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Large arrays start at different places in a page, so as not to compete for cache sets."""
     span = PAGE if count * dtype.itemsize >= 4 * PAGE else CACHE_LINE
     raw = np.zeros(count + span // dtype.itemsize, dtype)
-    skip = (next(_starts) - raw.ctypes.data) % span // dtype.itemsize
+    skip = (next(_starts) - address_of(raw)) % span // dtype.itemsize
     return raw[skip : skip + count]
 
 
+@lru_cache(256)
 def storage_shape(
     type: Type, target: Target, dtype: np.dtype[Any], sizes: Sizes, padded: bool = True
 ) -> tuple[int, int, int, int, int]:
@@ -92,6 +102,48 @@ def unpadded(plan: Plan, lanes: int) -> set[Node]:
     return chosen
 
 
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """What buffers of one type and size have in common."""
+
+    shape: tuple[int, int, int, int, int]
+    spaced: tuple[int, int, int, int]  # frames, panels, rows and columns, as allocated
+    elements: int
+    strides: tuple[int, ...]  # as in a `View`
+
+
+@lru_cache(256)
+def _form(
+    type: Type, target: Target, dtype: np.dtype[Any], sizes: Sizes, padded: bool, threads: int
+) -> _Form:
+    frames, panels, samples, positions, columns = shape = storage_shape(
+        type, target, dtype, sizes, padded
+    )
+    is_shared, rows, row_bytes = (
+        type.kind == Kind.SHARED,
+        samples * positions,
+        columns * dtype.itemsize,
+    )
+    is_spaced = not is_shared and panels > 1 and rows * row_bytes % (PAGE // 4) == 0
+    spaced = frames, panels, rows + SPARE_ROWS * is_spaced, columns
+    # A transpose reads whole blocks, so up to a panel's width of rows past the last.
+    lanes = target.vector_bytes // dtype.itemsize
+    slack = WIDEST_PANEL * columns if is_shared and positions > 1 else lanes
+    size, panel = math.prod(spaced), spaced[2] * row_bytes
+    # A core fetches ahead of its rows, and would take a neighbour's from under it.
+    pitch = (size * dtype.itemsize // PAGE + 2) * PAGE
+    strides = (
+        panels * panel * (type.kind == Kind.FRAMES),
+        panel * (type.width > 1),
+        positions * row_bytes * (not is_shared),
+        row_bytes * (positions > 1),
+        pitch * bool(threads),
+    )
+    return _Form(
+        shape, spaced, size + slack + max(0, threads - 1) * pitch // dtype.itemsize, strides
+    )
+
+
 class Buffer:
     """With `threads`, it is local: each has a copy."""
 
@@ -104,42 +156,39 @@ class Buffer:
         padded: bool = True,
         threads: int = 0,
     ) -> None:
-        self.type = type
-        self.lanes = lanes = target.vector_bytes // dtype.itemsize
-        shape = storage_shape(type, target, dtype, sizes, padded)
-        frames, self.panels, samples, positions, self.columns = shape
-        self.vectors = math.ceil(self.columns / lanes)
+        self.type, self.form = type, _form(type, target, dtype, sizes, padded, threads)
+        _, self.panels, _, _, self.columns = self.form.shape
+        self.lanes = target.vector_bytes // dtype.itemsize
+        self.vectors = -(-self.columns // self.lanes)
         self.row_bytes = self.columns * dtype.itemsize
-        is_shared, rows = type.kind == Kind.SHARED, samples * positions
-        is_spaced = not is_shared and self.panels > 1 and rows * self.row_bytes % (PAGE // 4) == 0
-        spaced = frames, self.panels, rows + SPARE_ROWS * is_spaced, self.columns
-        # A transpose reads whole blocks, so up to a panel's width of rows past the last.
-        slack = WIDEST_PANEL * self.columns if is_shared and positions > 1 else lanes
-        size = math.prod(spaced)
-        # A core fetches ahead of its rows, and would take a neighbour's from under it.
-        pitch = (size * dtype.itemsize // PAGE + 2) * PAGE
-        memory = aligned_zeros(size + slack + max(0, threads - 1) * pitch // dtype.itemsize, dtype)
-        self.array = memory[:size].reshape(spaced)[:, :, :rows].reshape(shape)
-        self.address: int = memory.ctypes.data
-        panel = spaced[2] * self.row_bytes
-        self._view = View(
-            self.address,
-            self.panels * panel * (type.kind == Kind.FRAMES),
-            panel * (type.width > 1),
-            positions * self.row_bytes * (not is_shared),
-            self.row_bytes * (positions > 1),
-            pitch * bool(threads),
-        )
+        self._memory = aligned_zeros(self.form.elements, dtype)
+        self.address = address_of(self._memory)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.form.shape) * self._memory.itemsize
+
+    @cached_property
+    def array(self) -> NDArray[Any]:
+        shape, spaced = self.form.shape, self.form.spaced
+        rows = self._memory[: math.prod(spaced)].reshape(spaced)
+        return rows[:, :, : shape[2] * shape[3]].reshape(shape)
 
     def view(self, block_rows: int = 0) -> View:
         """In a kernel over a shared matrix, its blocks of `block_rows` rows stand for samples."""
-        view = self._view
+        view = View(self.address, *self.form.strides)
         return view._replace(sample=block_rows * view.position) if block_rows else view
 
     def column_offsets(self, columns: NDArray[Any]) -> NDArray[Any]:
         """The bytes from the start of a row."""
         panels, places = np.divmod(columns, self.columns)
-        return panels * self._view.panel + places * self.array.itemsize  # type: ignore[no-any-return]
+        return panels * self.view().panel + places * self.array.itemsize  # type: ignore[no-any-return]
+
+    def moved(self, address: int) -> Buffer:
+        """The same, but its views have another address."""
+        other = copy(self)
+        other.address = address
+        return other
 
 
 class Plain:

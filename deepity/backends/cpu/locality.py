@@ -11,16 +11,16 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
+from operator import attrgetter
 
 from deepity.backends.cpu.target import Target
 from deepity.compiler.ir.node import Argument, Carry, ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.fusion import Kernel
-from deepity.compiler.plan.plan import Plan
+from deepity.compiler.plan.plan import Block, Plan
 
 MOST_BLOCK_SAMPLES, LEAST_VECTORS = 144, 32
 WEIGHT_SHARE = 0.25  # of the memory that a block of samples reads, at the most
 ROWS_AT_ONCE = 256  # after about this many, a product reads its weights again
-_GIVEN = Variable | ConstantArray | Argument
 
 
 def lengthen_stretches(plan: Plan) -> None:
@@ -33,16 +33,8 @@ def lengthen_stretches(plan: Plan) -> None:
 
 
 def _start_with_what_needs_no_samples(plan: Plan) -> None:
-    known: set[Node] = set()
-    early: dict[Kernel, None] = {}
-    for block in (x for x in plan.blocks if not x.loop):
-        for kernel in (x for x in block.kernels if x.type.kind == Kind.SHARED):
-            if all(buffer is value for buffer, value in kernel.stores.items()) and all(
-                x in known or (x.type.kind == Kind.SHARED and isinstance(x, _GIVEN))
-                for x in kernel.reads
-            ):
-                early[kernel] = None
-                known.update(kernel.stores)
+    early = dict.fromkeys(plan.made_of(Variable | ConstantArray | Argument))
+    for block in plan.blocks:
         block.kernels[:] = (x for x in block.kernels if x not in early)
     plan.blocks[0].kernels[:0] = early
 
@@ -51,54 +43,57 @@ def _postpone_sums(plan: Plan, kernels: list[Kernel]) -> None:
     runs = [list(run) for _, run in groupby(kernels, lambda kernel: kernel.type.kind)]
     if len(runs) > 1 and runs[0][0].type.kind == Kind.SHARED:
         sums, samples = runs[:2]
-        if _used(plan, samples).isdisjoint(x for kernel in sums for x in kernel.stores):
+        if plan.used(samples).keys().isdisjoint(x for kernel in sums for x in kernel.stores):
             kernels[: len(sums) + len(samples)] = samples + sums
 
 
 def _copy_out_vectors(plan: Plan) -> None:
     """A carry that is wanted later can then be local, and so out of other threads' way."""
-    spans = _spans(plan)
+    stretches = list(_stretches(plan))
+    first, last = _spans(plan, stretches)
+    numbers = {kernels[0]: number for number, kernels in enumerate(stretches)}
+    number = 0
     for block, following in pairwise(plan.blocks):
-        if block.loop and all(x.type.kind == Kind.BATCH for x in block.kernels):
-            for kernel in block.kernels:
-                for x in (x for x in kernel.stores if type(x) is Carry and x.type.positions == 1):
-                    starts_here = spans[x][0] == spans[kernel][0]
-                    if starts_here and (len(spans[x]) > 1 or x not in plan.temporaries):
-                        following.kernels.insert(0, plan.copied_out(x))
+        wanted = []
+        for kernel in block.kernels:
+            number = numbers.get(kernel, number)
+            for x in kernel.stores if block.loop else ():
+                is_vector = type(x) is Carry and x.type.positions == 1 and first[x] == number
+                if is_vector and (last[x] > number or x not in plan.temporaries):
+                    wanted.append(x)
+        if wanted and not _has_meetings(block):
+            following.kernels[:0] = plan.copied_out(reversed(wanted))
+
+
+def _has_meetings(block: Block) -> bool:
+    """Whether it is a loop in whose every step the threads must meet."""
+    return bool(block.loop) and any(x.type.kind == Kind.SHARED for x in block.kernels)
 
 
 def _stretches(plan: Plan) -> Iterator[list[Kernel]]:
-    stretch: list[Kernel] = []
+    """Each run of kernels that work on samples, and each run of the others."""
+    unbroken: list[list[Kernel]] = [[]]
     for block in plan.blocks:
-        meets = block.loop and any(x.type.kind == Kind.SHARED for x in block.kernels)
-        for kernel in [None, *block.kernels, None] if meets else block.kernels:
-            if kernel and kernel.type.kind == Kind.BATCH:
-                stretch.append(kernel)
-            else:
-                yield from (stretch, [kernel] if kernel else [])
-                stretch = []
-    yield stretch
+        if _has_meetings(block):
+            unbroken += block.kernels, []
+        else:
+            unbroken[-1] += block.kernels
+    for kernels in unbroken:
+        yield from (list(run) for _, run in groupby(kernels, attrgetter("type.kind")))
 
 
-def _used(plan: Plan, kernels: list[Kernel]) -> set[Node]:
-    return {plan.home(x) for kernel in kernels for x in (*kernel.reads, *kernel.stores)}
-
-
-def _spans(plan: Plan) -> dict[Node | Kernel, list[int]]:
-    """The numbers of the stretches in which each buffer is used, and each kernel runs."""
-    spans: dict[Node | Kernel, list[int]] = {}
-    for number, kernels in enumerate(_stretches(plan)):
-        used: list[Node | Kernel] = [*_used(plan, kernels), *kernels]
-        for x in used:
-            spans.setdefault(x, []).append(number)
-    return spans
+def _spans(
+    plan: Plan, stretches: Iterable[list[Kernel]]
+) -> tuple[dict[Node, int], dict[Node, int]]:
+    """The numbers of the first and of the last stretch in which each buffer is used."""
+    uses = [(x, number) for number, kernels in enumerate(stretches) for x in plan.used(kernels)]
+    return dict(reversed(uses)), dict(uses)
 
 
 def local_buffers(plan: Plan) -> set[Node]:
-    spans = _spans(plan)
-    local = {x for x in plan.temporaries if x.type.kind == Kind.BATCH and len(spans[x]) == 1}
-    meeting = (x for x in plan.blocks if any(k.type.kind == Kind.SHARED for k in x.kernels))
-    return local - {block.running for block in meeting}
+    first, last = _spans(plan, _stretches(plan))
+    local = {x for x in plan.temporaries if x.type.kind == Kind.BATCH and first[x] == last[x]}
+    return local - {block.running for block in plan.blocks if _has_meetings(block)}
 
 
 @dataclass
@@ -119,8 +114,8 @@ def blocking(
 ) -> Blocking:
     """A block has as few samples as repay reading the weights, or as many as stay in cache."""
     found = Blocking()
-    for kernels in (x for x in _stretches(plan) if x and x[0].type.kind == Kind.BATCH):
-        used = {storage[x] for x in _used(plan, kernels)}
+    for kernels in (x for x in _stretches(plan) if x[0].type.kind == Kind.BATCH):
+        used = {storage[x] for x in plan.used(kernels)}
         sample_bytes = _bytes(x for x in used if x.type.kind != Kind.SHARED)
         fitting = max(
             math.ceil(2 * target.second_cache / sample_bytes), _repaying(kernels, sample_bytes)

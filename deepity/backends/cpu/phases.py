@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import reduce
 from itertools import groupby
 
 from deepity.backends.cpu import control
@@ -15,6 +14,7 @@ from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import NOWHERE, Buffer
+from deepity.backends.cpu.likeness import Bound, bind
 from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES, Blocking
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
@@ -35,15 +35,15 @@ class Split(Enum):
     WITHIN = auto()  # a loop whose threads meet during each step; it hands out its own phases
 
 
-@dataclass
+@dataclass(slots=True)
 class _Work:
     """Commands that can share a phase."""
 
-    commands: list[tuple[Closure, Gate]]
+    commands: list[tuple[Closure | int, Gate]]
     split: Split
     cost: Cost
-    reads: set[Buffer] = field(default_factory=set)
-    writes: set[Buffer] = field(default_factory=set)
+    reads: Sequence[Buffer] = ()
+    writes: Sequence[Buffer] = ()
     block: int = MOST_BLOCK_SAMPLES
 
     @property
@@ -51,13 +51,11 @@ class _Work:
         """Open whenever any command's is."""
         return Gate(*map(min, zip(*(gate for _, gate in self.commands), strict=True)))
 
-    def absorb(self, other: _Work) -> _Work:
-        self.commands += other.commands
-        self.cost = Cost(*map(sum, zip(self.cost, other.cost, strict=True)))
-        self.reads |= other.reads
-        self.writes |= other.writes
-        self.block = min(self.block, other.block)
-        return self
+    @staticmethod
+    def phase(work: list[_Work]) -> _Work:
+        commands = [command for x in work for command in x.commands]
+        cost = Cost(*map(sum, zip(*[x.cost for x in work], strict=True)))
+        return _Work(commands, work[0].split, cost, block=min([x.block for x in work]))
 
 
 class Arranger:
@@ -75,35 +73,44 @@ class Arranger:
     def program(self, input_copies: Iterable[InputCopy], cut: bool) -> list[Closure]:
         """One command; or with `cut` two, of which the first changes no variable."""
         work: list[_Work] = []
-        prepared = _of_variables_alone(self.binder.plan)
-        for block in self.binder.plan.blocks:
-            needed = (x for x in block.kernels if x.anchor not in self.binder.avoided)
-            kernels = [self._kernel(x, x in prepared) for x in needed]
+        plan, avoided = self.binder.plan, self.binder.avoided
+        # What these make stays good for as long as the variables do not change.
+        prepared = set(plan.made_of(Variable | ConstantArray))
+        bound = bind(self.binder, (x for x in plan.kernels if x.anchor not in avoided))
+        for block in plan.blocks:
+            kernels = [
+                self._kernel(x, bound[x], x in prepared) for x in block.kernels if x in bound
+            ]
             work += kernels if block.loop is None else [self._loop(block, kernels)]
         for input_copy in input_copies:
             first_use = next((i for i, x in enumerate(work) if input_copy.buffer in x.reads), 0)
             cost = Cost(per_sample=input_copy.buffer.type.width // 2)
-            copy = [(input_copy.command(self.binder.linker), Gate())]
-            work.insert(first_use, _Work(copy, self.batch_split, cost, writes={input_copy.buffer}))
-        variables = {x for node, x in self.binder.buffers.items() if isinstance(node, Variable)}
-        update = next((i for i, x in enumerate(work) if x.writes & variables), len(work))
-        parts = [work[:update], work[update:]] if cut else [work]
+            copy: list[tuple[Closure | int, Gate]] = [
+                (input_copy.command(self.binder.linker), Gate())
+            ]
+            work.insert(first_use, _Work(copy, self.batch_split, cost, writes=[input_copy.buffer]))
+        parts = [work]
+        if cut:
+            variables = {x for node, x in self.binder.buffers.items() if isinstance(node, Variable)}
+            update = next((i for i, x in enumerate(work) if variables & {*x.writes}), len(work))
+            parts = [work[:update], work[update:]]
         return [self.closure(enter, self._in_phases(part)) for part in parts]
 
-    def _kernel(self, kernel: Kernel, is_prepared: bool) -> _Work:
+    def _kernel(self, kernel: Kernel, bound: Bound, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))
+        stores = len(kernel.stores)
         return _Work(
-            [(self.binder.command(kernel), gate)],
+            [(bound.command, gate)],
             self.batch_split if kernel.type.kind == Kind.BATCH else Split.CHUNKS,
-            self.binder.cost(kernel),
-            set(map(self.binder.buffer, kernel.reads)),
-            set(map(self.binder.buffer, kernel.stores)),
+            bound.cost,
+            bound.buffers[:-stores],
+            bound.buffers[-stores:],
             self.blocking.blocks.get(kernel, MOST_BLOCK_SAMPLES),
         )
 
     def _loop(self, block: Block, body: list[_Work]) -> _Work:
         assert block.loop
-        reads = {buffer for work in body for buffer in work.reads}
+        reads = [buffer for work in body for buffer in work.reads]
         if all(work.split is Split.SAMPLES for work in body):
             step = self._sequence([command for work in body for command in work.commands])
             split, cost = (
@@ -128,13 +135,15 @@ class Arranger:
             if split is Split.WITHIN:
                 phases += run
             elif split is Split.SAMPLES:
-                phases.append(reduce(_Work.absorb, run))
+                phases.append(_Work.phase(list(run)))
             else:
                 side_by_side = levels(run, lambda x: (x.reads, x.writes))
-                phases += (reduce(_Work.absorb, level) for level in side_by_side)
+                phases += map(_Work.phase, side_by_side)
         return self._sequence([(self._dispatched(phase), phase.gate) for phase in phases])
 
-    def _sequence(self, commands: list[tuple[Closure, Gate]], independent: bool = False) -> Closure:
+    def _sequence(
+        self, commands: Sequence[tuple[Closure | int, Gate]], independent: bool = False
+    ) -> Closure:
         return self.closure(control.sequence, Record(commands), len(commands), independent)
 
     def _dispatched(self, work: _Work) -> Closure:
@@ -164,22 +173,7 @@ def least_split_samples(
             rows[weights] = math.prod(kernel.anchor.window.slid)
             has_enough = weights.panels * kernel.type.positions >= threads
             (divisible if has_enough else whole).add(weights)
-    spared, left = (sum(x.array.nbytes for x in each) for each in (divisible, whole))
-    served = sum(x.array.nbytes * count for x, count in rows.items())
+    spared, left = (sum(x.nbytes for x in each) for each in (divisible, whole))
+    served = sum(x.nbytes * count for x, count in rows.items())
     each = SAMPLES_FOR_STREAMED if spared > max(target.second_cache, left) else SAMPLES_FOR_CACHED
     return math.ceil(each * (spared + left) / max(1, served)) * threads if threads > 1 else 0
-
-
-def _of_variables_alone(plan: Plan) -> set[Kernel]:
-    """The kernels whose results stay good for as long as the variables do not change."""
-    kernels: set[Kernel] = set()
-    lasting: set[Node] = set()
-    for kernel in (x for block in plan.blocks if not block.loop for x in block.kernels):
-        if (
-            kernel.type.kind == Kind.SHARED
-            and all(isinstance(x, Variable | ConstantArray) or x in lasting for x in kernel.reads)
-            and all(buffer is value for buffer, value in kernel.stores.items())
-        ):
-            kernels.add(kernel)
-            lasting.update(kernel.stores)
-    return kernels

@@ -149,7 +149,7 @@ class _Executable:
             if node.type.kind == Kind.BATCH
         }
         self.avoidable = dots.avoidable_transposes(plan)
-        self.commands: dict[Hashable, list[Closure]] = {}
+        self.commands: dict[Hashable, tuple[list[Closure], Linker]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
 
     def call(self, sizes: Sizes) -> _Call:
@@ -178,13 +178,11 @@ class _Executable:
     def _costs(self) -> list[Cost]:
         """Of the kernels outside loops, and of one step of those inside."""
         binder = KernelBinder(Linker(self.jit), self.plan, self.buffers, frozenset(), 1)
-        totals = [Cost(), Cost()]
+        costs: list[list[Cost]] = [[], []]
         for block in self.plan.blocks:
-            is_loop = block.loop is not None
-            for kernel in block.kernels:
-                costs = totals[is_loop], binder.cost(kernel), Cost(KERNEL_CYCLES)
-                totals[is_loop] = Cost(*map(sum, zip(*costs, strict=True)))
-        return totals
+            starting = Cost(KERNEL_CYCLES * len(block.kernels))
+            costs[block.loop is not None] += starting, *map(binder.cost, block.kernels)
+        return [Cost(*map(sum, zip(*each, strict=True))) for each in costs]
 
     def _commands(self, batch: int, is_long: bool) -> list[Closure]:
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
@@ -199,8 +197,8 @@ class _Executable:
             arranger = Arranger(binder, split_samples, self.threads > 1, self.blocking)
             commands = arranger.program(self.input_copies.values(), cut=is_long)
             linker.link()
-            self.commands[key] = commands
-        return self.commands[key]
+            self.commands[key] = commands, linker
+        return self.commands[key][0]
 
 
 def _bound(command: Closure, context: _Context) -> Callable[[], None]:

@@ -16,6 +16,7 @@ from deepity.backends.cpu.threads import MAX_THREADS, default_threads
 from deepity.compiler.ir.node import Kind, Node, Type
 from deepity.compiler.ir.program import Program
 from deepity.compiler.pipeline import planned
+from deepity.compiler.trace.tensor import Shape, matrix_type
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class CPUBackend(Backend):
 
 
 class CPUWorkspace(Workspace):
+    runs_composites = True
+
     def __init__(self, dtype: str, target: Target, threads: int) -> None:
         super().__init__(dtype)
         self.target = target
@@ -48,6 +51,9 @@ class CPUWorkspace(Workspace):
 
     def may_round(self, product: Node) -> bool:
         return integers.repays_packing(product) and not frequencies.suits(product)
+
+    def create(self, name: str, shape: Shape) -> None:
+        self.variables[name] = Buffer(matrix_type(Kind.SHARED, shape), self.target, self.dtype)
 
     def store(self, name: str, matrix: NDArray[Any]) -> None:
         if name not in self.variables:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import itertools
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -54,8 +54,11 @@ class Op:
     sums_over_batch: bool = False
     shortcut: Callable[..., Node | None] = lambda *_: None  # a simpler node, from (args, attribute)
     variant_of: Op | None = None  # it has that op's value, so back ends need know only that one
+    cost: int = 1  # of an elementwise op, in additions
+    size: int = 1  # the primitive ops that it stands for
 
     is_elementwise: ClassVar[bool] = False
+    is_composite: ClassVar[bool] = False  # it has several values: see `trace.composites`
 
     @cached_property
     def base(self) -> Op:
@@ -123,6 +126,7 @@ class Immediate(Leaf):
 
 @dataclass(eq=False)
 class Constant(Immediate):
+    op = Op("constant")
     value: float
 
 
@@ -200,6 +204,13 @@ class Body:
         """Everything that changes from step to step, arguments first."""
         return walk(self.roots, lambda node: node.loop is not None)
 
+    def only(self, needed: Container[Node]) -> Body:
+        initial, next, records = (
+            {to: x for to, x in values.items() if to in needed}
+            for values in (self.initial, self.next, self.records)
+        )
+        return Body(initial, next, records, self.running)
+
     def renamed(self, new: Mapping[Node, Node]) -> Body:
         initial, next, records = (
             {to: new.get(x, x) for to, x in values.items()}
@@ -273,28 +284,29 @@ def intern(kind: type[N], *fields: Hashable) -> N:
 
 def walk(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
     """The nodes that `roots` are made from, arguments first, going only where `within` holds."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    path: list[Node] = []
-    unfinished = [iter(roots)]
-    while unfinished:
-        for node in unfinished[-1]:
-            if node not in seen and (within is None or within(node)):
-                seen.add(node)
-                path.append(node)
-                unfinished.append(iter(node.args))
+    order: dict[Node, None] = {}
+    path: list[tuple[Node, Iterator[Node]]] = []
+    rest = iter(roots)
+    while True:
+        for node in rest:
+            if node not in order and (within is None or within(node)):
+                path.append((node, rest))
+                rest = iter(node.args)
                 break
         else:
-            unfinished.pop()
-            if path:
-                order.append(path.pop())
-    return order
+            if not path:
+                return list(order)
+            node, rest = path.pop()
+            order[node] = None
 
 
 def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
     """For each argument of `nodes`, the nodes that take it."""
     users: dict[Node, list[Node]] = {}
     for node in nodes:
-        for arg in dict.fromkeys(node.args):
-            users.setdefault(arg, []).append(node)
+        for arg in node.args:
+            if arg not in users:
+                users[arg] = [node]
+            elif users[arg][-1] is not node:
+                users[arg].append(node)
     return users

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from operator import attrgetter
 
 from deepity.compiler.ir.node import (
@@ -21,7 +22,8 @@ from deepity.compiler.ir.node import (
     walk,
 )
 
-_SERIAL = attrgetter("serial")
+_SERIAL, _ARGS = attrgetter("serial"), attrgetter("args")
+_LINKED = {Final, Frame, Record, Carry}  # the leaves whose values come from other nodes
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ class Program:
 
     @classmethod
     def traced(cls, results: dict[str, Node], assignments: dict[Node, Node]) -> Program:
+        """Without the carries and records that nothing needs."""
         needed = _needed([*results.values(), *assignments.values()], lambda loop: loop.traced)
-        return cls(results, assignments, {loop: loop.traced for loop in _loops(needed)})
+        return cls(results, assignments, {x: x.traced.only(needed) for x in _loops(needed)})
 
     @property
     def roots(self) -> list[Node]:
@@ -72,44 +75,42 @@ class Program:
     def nodes(self) -> dict[Node, None]:
         """All that it needs, in the order of their making. Anything else is dead code."""
         roots = [*self.results.values(), *self.assignments, *self.assignments.values()]
-        return _needed(roots, self.bodies.__getitem__)
+        return dict.fromkeys(sorted(_needed(roots, self.bodies.__getitem__), key=_SERIAL))
 
     @cached_property
     def arguments(self) -> dict[str, Node]:
-        return {x.name: x for x in self.nodes if isinstance(x, Argument)}
+        return {x.name: x for x in self.nodes if type(x) is Argument}
 
     @cached_property
     def variables(self) -> dict[str, tuple[int, ...]]:
-        return {x.name: x.dims for x in self.nodes if isinstance(x, Variable)}
+        return {x.name: x.dims for x in self.nodes if type(x) is Variable}
 
     @cached_property
     def stages(self) -> list[Stage]:
         """What a loop does not change is hoisted: it runs in the stage before."""
         stages: list[Stage] = []
-        staged: set[Node] = set()
+        unstaged = set(filter(_ARGS, self.nodes))
 
-        def straight(assignments: dict[Node, Node], also: Iterable[Node] = ()) -> Stage:
-            nodes = walk([*assignments.values(), *also], lambda node: node not in staged)
-            staged.update(nodes)
-            return Stage(_ordered(nodes), assignments)
+        def ordered(roots: Iterable[Node]) -> list[Node]:
+            """Scalars first, so that none splits up the work that uses it."""
+            nodes = walk(roots, unstaged.__contains__)
+            if scalars := sorted((x for x in nodes if x.type == SCALAR), key=_SERIAL):
+                nodes = walk(scalars + nodes, unstaged.__contains__)
+            unstaged.difference_update(nodes)
+            return nodes
 
-        for loop in _loops(self.nodes):
-            body = self.bodies[loop]
-            initial, each_step = (
-                {to: x for to, x in values.items() if to in self.nodes}
-                for values in (body.initial, body.next | body.records)
-            )
-            nodes = Body(next=each_step, running=body.running).nodes()
-            looped = Stage(_ordered(nodes), each_step, loop, body.running)
-            stages += straight(initial, (x for x in looped.inputs if not x.loop)), looped
-        return [*stages, straight(self.assignments)]
-
-
-def _ordered(nodes: list[Node]) -> list[Node]:
-    """The operations among `nodes`, scalars first, so that none splits up the work that uses it."""
-    operations = {node for node in nodes if node.args}
-    scalars = sorted((node for node in nodes if node.type == SCALAR), key=_SERIAL)
-    return walk(scalars + nodes, operations.__contains__)
+        for loop in self.bodies:
+            body = self.bodies[loop].only(self.nodes)
+            if each_step := body.next | body.records:
+                read = (arg for node in body.nodes() for arg in node.args)
+                hoisted = [x for x in (*body.roots, *read) if not x.loop]
+                nodes = ordered([*body.initial.values(), *hoisted])
+                # A composite's values all come from one kernel, even those that are needed later.
+                if whole := {node for node in nodes if node.op.is_composite}:
+                    nodes += ordered(x for x in self.nodes if not whole.isdisjoint(x.args))
+                stages.append(Stage(nodes, body.initial))
+                stages.append(Stage(ordered(body.roots), each_step, loop, body.running))
+        return [*stages, Stage(ordered(self.assignments.values()), self.assignments)]
 
 
 def _loops(nodes: Iterable[Node]) -> list[Loop]:
@@ -117,23 +118,19 @@ def _loops(nodes: Iterable[Node]) -> list[Loop]:
     return sorted(filter(None, loops), key=_SERIAL)
 
 
-def _needed(roots: list[Node], body_of: Callable[[Loop], Body]) -> dict[Node, None]:
-    """Everything that the roots depend on, through loops too, in the order of its making."""
+def _needed(roots: list[Node], body_of: Callable[[Loop], Body]) -> set[Node]:
+    """Everything that the roots depend on, through loops too."""
     needed: set[Node] = set()
-    while roots:
-        node = roots.pop()
-        if node in needed:
-            continue
-        needed.add(node)
-        if node.args:
-            roots += node.args
-            continue
-        match node:
-            case Final(carry=x) | Frame(frames=x):
-                roots.append(x)
-            case Record(source=loop):
-                roots.append(body_of(loop).records[node])
-            case Carry(loop=loop):
-                body = body_of(loop)
-                roots += filter(None, (body.initial[node], body.next[node], body.running))
-    return dict.fromkeys(sorted(needed, key=_SERIAL))
+    while found := set(roots) - needed:
+        needed |= found
+        roots = list(chain.from_iterable(map(_ARGS, found)))
+        for node in (x for x in found if type(x) in _LINKED):
+            match node:
+                case Final(carry=x) | Frame(frames=x):
+                    roots.append(x)
+                case Record(source=loop):
+                    roots.append(body_of(loop).records[node])
+                case Carry(loop=loop):
+                    body = body_of(loop)
+                    roots += filter(None, (body.initial[node], body.next[node], body.running))
+    return needed

@@ -10,7 +10,7 @@ from deepity.compiler.ir.node import Body, Carry, Loop, Node, users_of, walk
 from deepity.compiler.ir.program import Program
 from deepity.compiler.passes.rewriting import substituted
 from deepity.compiler.trace.algebra import rebuild, substitute
-from deepity.compiler.trace.elementwise import TRANSCENDENTAL, Elementwise
+from deepity.compiler.trace.elementwise import TRANSCENDENTAL
 from deepity.compiler.trace.loops import final
 
 
@@ -48,13 +48,9 @@ def _worth_carrying(loop: Loop, traced: Body) -> dict[Node, Node]:
     return {
         node: ahead[node]
         for node in moved
-        if (node in worthwhile or _is_transcendental(node))
+        if (node in worthwhile or node.op.cost == TRANSCENDENTAL)
         and not all(user in moved for user in users.get(node, ()))
     }
-
-
-def _is_transcendental(node: Node) -> bool:
-    return isinstance(node.op, Elementwise) and node.op.cost == TRANSCENDENTAL
 
 
 def _one_step_ahead(

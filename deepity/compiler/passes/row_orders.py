@@ -46,8 +46,7 @@ def stored_in_order(program: Program, orders: RowOrders) -> Program:
 
 def cancel_reorders(program: Program) -> Program:
     """Move each reordering up through elementwise ops, to meet the one that undoes it."""
-    nodes = walk(program.roots)
-    if not any(map(_reorders, nodes)):
+    if not any(map(_reorders, program.nodes)):
         return program
     undoing = cache(lambda order: order.inverse(order.outputs))
 
@@ -64,7 +63,7 @@ def cancel_reorders(program: Program) -> Program:
     def moved(node: Node, args: tuple[Node, ...]) -> Node:
         return in_order(args[0], node.table) if _reorders(node) else rebuild(node, args)
 
-    return program.renamed(rewritten(nodes, moved))
+    return program.renamed(rewritten(walk(program.roots), moved))
 
 
 def _reorders(node: Node) -> bool:

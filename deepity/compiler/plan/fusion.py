@@ -6,29 +6,50 @@ that runs on the anchor's result before it leaves the cache.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from itertools import repeat
 
-from deepity.compiler.ir.node import SCALAR, Immediate, Kind, Node, Op, Type, users_of, walk
+from deepity.compiler.ir.node import SCALAR, Immediate, Kind, Node, Op, Type, walk
+from deepity.compiler.trace.composites import Part
+from deepity.compiler.trace.elementwise import add
 
 # Each weight has a few numbers of its own. In one kernel, their code would grow with the network.
 MOST_SCALARS = 16
 # Likewise a sum over every node, or the updates of all the biases that share a gradient.
-MOST_NODES = 64
+MOST_NODES, MOST_OPERANDS = 64, 16
+# A long sum is cut into pieces that read this many, or each length would need code of its own.
+MOST_TERMS = 8
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Kernel:
     type: Type
     anchor: Node | None = None
     nodes: list[Node] = field(default_factory=list)  # elementwise, in order
     stores: dict[Node, Node] = field(default_factory=dict)  # buffer: value
+    operands: list[Node] = field(default_factory=list)  # what `nodes` read from memory
+    size: int = 0  # of their code
     first_step: int = 0  # a loop skips the kernel until it has run this many steps
     spare_steps: int = 0  # and may skip it in this many last steps, when nothing more can use it
     anchor_step: int = 0  # before this step, the anchor's value is `at_rest`, or if none, zero
     at_rest: Node | None = None
     zero_frames: tuple[int, int] = (0, 0)  # the first and the last few, which add nothing to a sum
+
+    def extend(self, nodes: Iterable[Node]) -> Kernel:
+        own, operands = self.nodes, self.operands
+        for node in nodes:
+            for x in node.args:
+                if not (x is self.anchor or x in own or x in operands or isinstance(x, Immediate)):
+                    operands.append(x)
+            own.append(node)
+            self.size += node.op.size
+        return self
+
+    def has_room_for(self, node: Node) -> bool:
+        nodes = MOST_SCALARS if self.type == SCALAR else MOST_NODES
+        operands = MOST_TERMS if node.op is add and not node.loop else MOST_OPERANDS
+        return node.type == self.type and self.size < nodes and len(self.operands) < operands
 
     @property
     def op(self) -> Op | None:
@@ -53,60 +74,89 @@ class Kernel:
         """Whether all it does is put its anchor's value in that value's own buffer."""
         return list(self.stores) == self.values == [self.anchor]
 
-    @cached_property
-    def operands(self) -> list[Node]:
-        """What the elementwise part reads from memory. Ask only once `nodes` is complete."""
-        own = set(self.values)
-        args = (arg for node in self.nodes for arg in node.args)
-        return list(dict.fromkeys(x for x in args if x not in own and not isinstance(x, Immediate)))
-
     @property
     def reads(self) -> list[Node]:
-        return [*self.inputs, *self.operands, *filter(None, [self.at_rest])]
+        reads = [*self.anchor.args, *self.operands] if self.anchor else self.operands
+        return [*reads, self.at_rest] if self.at_rest else reads
 
 
-def fuse(nodes: list[Node], kept: Container[Node]) -> list[Kernel]:
+def fuse(nodes: list[Node], kept: set[Node]) -> list[Kernel]:
     """Kernels that compute `nodes`, in a valid order. Those in `kept` are used elsewhere too."""
-    users = users_of(nodes)
-    kernels: list[Kernel] = []
-    placed: dict[Node, int] = {}
-    # An elementwise value waits until something needs it, and then joins that kernel.
-    waiting: dict[Node, int] = {}  # each with the length of the longest chain that ends in it
+    fusion = _Fusion(nodes, kept)
+    for node in nodes:
+        fusion.add(node)
+    return _in_phases(fusion.kernels)
 
-    def place(node: Node) -> None:
-        cone = walk([node], waiting.__contains__)
-        for x in cone:
-            del waiting[x]
-        latest = max((placed.get(arg, -1) for x in cone for arg in x.args), default=-1)
+
+class _Fusion:
+    """An elementwise value waits until something needs it, and then joins that kernel."""
+
+    def __init__(self, nodes: list[Node], kept: set[Node]) -> None:
+        self.kernels: list[Kernel] = []
+        self.placed: dict[Node, int] = {}
+        # Each has the most values that any chain to it reads, and the last kernel that makes one.
+        self.waiting: dict[Node, tuple[int, int]] = {}
+        self.first_user: dict[Node, Node] = {}
+        self.shared = set(kept)  # with other users too
+        self.needed = set(kept)  # in memory
+        for node in nodes:
+            for arg in node.args:
+                if self.first_user.setdefault(arg, node) is not node:
+                    self.shared.add(arg)
+                if not node.op.is_elementwise or arg.type != node.type:
+                    self.needed.add(arg)
+
+    def add(self, node: Node) -> None:
+        if not node.op.is_elementwise:
+            self.placed[node] = len(self.kernels)
+            self.kernels.append(Kernel(node.type, node))
+        elif type(node.op) is Part:
+            self.placed[node] = self.placed[node.args[0]]
+            self.kernels[self.placed[node]].nodes.append(node)
+        else:
+            self._add_elementwise(node)
+
+    def _add_elementwise(self, node: Node) -> None:
+        newest, waiting = len(self.kernels) - 1, self.waiting
+        chain, reads, latest, saves_a_store = 0, 0, -1, False
+        for arg in node.args:
+            if arg in waiting:
+                length, maker = waiting[arg]
+                chain = max(chain, length)
+            else:
+                maker = self.placed.get(arg, -2)
+                reads += not isinstance(arg, Immediate)
+                saves_a_store |= maker == newest and arg not in self.shared
+            if maker > latest:
+                latest = maker
+        is_due = saves_a_store or node in self.needed or node.op.is_composite
+        # Each term of a long sum is added where it is made, so that like terms have like kernels.
+        is_due = is_due or (latest == newest and node.op is add is self.first_user[node].op)
+        if not is_due and chain + reads < MOST_TERMS:
+            waiting[node] = chain + reads, latest
+        elif waiting.keys().isdisjoint(node.args):
+            self._place([node], latest)
+        else:
+            cone = walk(node.args, waiting.__contains__)
+            for x in cone:
+                del waiting[x]
+            makers = (self.placed.get(arg, -1) for x in cone for arg in x.args)
+            self._place([*cone, node], max(latest, *makers))
+
+    def _place(self, cone: list[Node], latest: int) -> None:
+        kernels, node = self.kernels, cone[-1]
         if node.type == SCALAR and kernels and kernels[-1].type == SCALAR:
             latest = len(kernels) - 1
-        most = MOST_SCALARS if node.type == SCALAR else MOST_NODES
-        if latest < 0 or kernels[latest].type != node.type or len(kernels[latest].nodes) >= most:
+        if latest < 0 or not kernels[latest].has_room_for(node):
             latest = len(kernels)
             kernels.append(Kernel(node.type))
-        kernels[latest].nodes += cone
-        placed.update(dict.fromkeys(cone, latest))
-
-    for node in nodes:
-        if not node.op.is_elementwise:
-            placed[node] = len(kernels)
-            kernels.append(Kernel(node.type, node))
-            continue
-        waiting[node] = 1 + max([waiting.get(arg, 0) for arg in node.args])
-        leaves_its_kernel = node in kept or any(
-            not user.op.is_elementwise or user.type != node.type for user in users.get(node, ())
-        )
-        saves_a_store = any(
-            placed.get(arg) == len(kernels) - 1 and len(users[arg]) == 1 and arg not in kept
-            for arg in node.args
-        )
-        if leaves_its_kernel or saves_a_store or waiting[node] >= MOST_NODES // 2:
-            place(node)
-    return _in_phases(kernels)
+        kernels[latest].extend(cone)
+        for x in cone:
+            self.placed[x] = latest
 
 
-def unfused(nodes: list[Node], kept: Container[Node]) -> list[Kernel]:
-    return [Kernel(x.type, nodes=[x]) if x.op.is_elementwise else Kernel(x.type, x) for x in nodes]
+def unfused(nodes: list[Node], kept: set[Node]) -> list[Kernel]:
+    return [Kernel(x.type).extend([x]) if x.op.is_elementwise else Kernel(x.type, x) for x in nodes]
 
 
 def _in_phases(kernels: Iterable[Kernel]) -> list[Kernel]:
@@ -114,7 +164,7 @@ def _in_phases(kernels: Iterable[Kernel]) -> list[Kernel]:
     phases: dict[Kernel, int] = {}
     ready: dict[Node, int] = {}
     for kernel in kernels:
-        phase = max((ready.get(x, 0) for x in kernel.reads), default=0)
+        phase = max(map(ready.get, kernel.reads, repeat(0)), default=0)
         phase += (phase % 2 == 1) != (kernel.type.kind == Kind.BATCH)
         phases[kernel] = phase
         ready.update(dict.fromkeys(kernel.values, phase))

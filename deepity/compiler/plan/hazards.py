@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
+from itertools import repeat
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,9 +18,12 @@ def levels(work: Iterable[T], accesses: Callable[[T], Accesses]) -> list[list[T]
     used: dict[Hashable, int] = {}
     for piece in work:
         reads, writes = accesses(piece)
-        follows = [written.get(x, -1) for x in reads] + [used.get(x, -1) for x in writes]
+        follows = *map(written.get, reads, repeat(-1)), *map(used.get, writes, repeat(-1))
         level = max(follows, default=-1) + 1
         found.setdefault(level, []).append(piece)
-        written |= dict.fromkeys(writes, level)
-        used |= {x: max(level, used.get(x, 0)) for x in (*reads, *writes)}
+        for x in writes:
+            written[x] = used[x] = level
+        for x in reads:
+            if used.get(x, -1) < level:
+                used[x] = level
     return list(found.values())

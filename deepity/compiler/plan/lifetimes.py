@@ -15,7 +15,9 @@ Order = Sequence[Sequence[Sequence[Kernel]]]
 
 def mark_temporaries(plan: Plan) -> None:
     ends = {*plan.program.arguments.values(), *plan.results.values()}
-    plan.temporaries = {x for x in plan.buffers if x.type.kind != Kind.SHARED} - ends
+    plan.temporaries = {
+        x for k in plan.kernels if k.type.kind != Kind.SHARED for x in k.stores
+    } - ends
 
 
 def shared_storage(
@@ -30,30 +32,31 @@ def shared_storage(
     owners: dict[Hashable, list[Node]] = {}  # in the order in which they are vacated
     occupied_until: dict[Node, int] = {}
     for node, birth in births.items():
-        if node in plan.temporaries:
-            slots = owners.setdefault((node.type, form(node)), [])
-            # The one vacated last is the likeliest to be in cache.
-            if vacant := bisect_left(slots, birth, key=occupied_until.__getitem__):
-                storage[node] = slots.pop(vacant - 1)
-            occupied_until[storage[node]] = deaths[node]
-            insort_left(slots, storage[node], key=occupied_until.__getitem__)
+        slots = owners.setdefault((node.type, form(node)), [])
+        # The one vacated last is the likeliest to be in cache.
+        if vacant := bisect_left(slots, birth, key=occupied_until.__getitem__):
+            storage[node] = slots.pop(vacant - 1)
+        occupied_until[storage[node]] = deaths[node]
+        insort_left(slots, storage[node], key=occupied_until.__getitem__)
     return storage
 
 
 def _lifetimes(plan: Plan, order: Order) -> tuple[dict[Node, int], dict[Node, int]]:
-    """The numbers of the first group that writes each buffer, and of the last that needs it."""
+    """The numbers of the first group that writes each temporary, and of the last that needs it."""
     births: dict[Node, int] = {}
     deaths: dict[Node, int] = {}
     start = 0
     for block, groups in zip(plan.blocks, order, strict=True):
         stop = start + len(groups)
         for number, kernel in ((n, x) for n, group in enumerate(groups, start) for x in group):
-            for node in kernel.stores:
-                # Frames are written a step at a time, so they are in use all through their loop.
-                births.setdefault(node, start if node.type.kind == Kind.FRAMES else number)
-            for node in (*kernel.stores, *map(plan.home, kernel.reads)):
-                outlasts_a_step = births.get(node, -1) < start or node.type.kind == Kind.FRAMES
-                deaths[node] = stop - 1 if block.loop and outlasts_a_step else number
+            for node in (*kernel.stores, *plan.homes(kernel.reads)):
+                if node in plan.temporaries:
+                    # Frames are written a step at a time, so are in use all through their loop.
+                    is_framed = node.type.kind == Kind.FRAMES
+                    if node in kernel.stores:
+                        births.setdefault(node, start if is_framed else number)
+                    outlasts_a_step = block.loop and (is_framed or births.get(node, -1) < start)
+                    deaths[node] = stop - 1 if outlasts_a_step else number
         if block.running:
             deaths[block.running] = stop - 1
         start = stop

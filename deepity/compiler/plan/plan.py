@@ -6,15 +6,18 @@ operation whose value has nowhere else to be.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import UnionType
 
-from deepity.compiler.ir.node import Argument, Final, Frame, Loop, Node, Result
+from deepity.compiler.ir.node import Argument, Final, Frame, Kind, Loop, Node, Result, Type
 from deepity.compiler.ir.printer import Printer, heading, shape
 from deepity.compiler.ir.program import Program, Stage
-from deepity.compiler.plan.fusion import Kernel
+from deepity.compiler.plan.fusion import MOST_OPERANDS, Kernel
 from deepity.compiler.plan.wavefront import NEVER
 from deepity.compiler.trace.elementwise import broadcast
+
+MOST_COPIES = 8  # that one kernel makes
 
 Grouping = Callable[[list[Node], set[Node]], list[Kernel]]
 
@@ -43,28 +46,50 @@ class Plan:
         self.blocks: list[Block] = []
         self.temporaries: set[Node] = set()  # the buffers that may share memory
         self._homes: dict[Node, Node] = {}
-        self._copies: dict[Node, Node] = {}
+        for node in program.nodes:
+            if type(node) is Final:
+                self._homes[node] = node.carry
+            elif type(node) is Frame:
+                self._homes[node] = node.frames
         inputs = [set(stage.inputs) for stage in program.stages[1:]]
         for index, stage in enumerate(program.stages):
             self._add(stage, set[Node]().union(*inputs[index:]), group)
 
     def home(self, value: Node) -> Node:
         """The buffer that `value` is read from."""
-        if type(value) is Final:
-            return self._copies.get(value.carry, value.carry)
-        if type(value) is Frame:
-            return value.frames
         return self._homes.get(value, value)
 
-    def copied_out(self, carry: Node) -> Kernel:
-        """What makes a copy of a carry, which is then read in its place after the loop."""
-        copy = self._copies[carry] = Node(broadcast, (carry,), carry.type)
-        for result in self.program.results.values():
-            if self._homes.get(result) is carry:
-                self._homes[result] = copy
+    def homes(self, values: Sequence[Node]) -> Iterator[Node]:
+        return map(self._homes.get, values, values)
+
+    def used(self, kernels: Iterable[Kernel]) -> dict[Node, None]:
+        """The buffers that these read or store in."""
+        return dict.fromkeys(self.homes([x for k in kernels for x in (*k.reads, *k.stores)]))
+
+    def copied_out(self, carries: Iterable[Node]) -> list[Kernel]:
+        """What makes copies of these, which are then read in their place after their loop."""
+        copies = {carry: Node(broadcast, (carry,), carry.type) for carry in carries}
+        for value, home in self._homes.items():
+            if home in copies and isinstance(value, Final | Result):
+                self._homes[value] = copies[home]
         if self.temporaries:
-            self.temporaries.add(copy if carry in self.temporaries else carry)
-        return Kernel(carry.type, nodes=[copy], stores={copy: copy})
+            self.temporaries |= {copy if x in self.temporaries else x for x, copy in copies.items()}
+        return [Kernel(x.type, stores={x: x}).extend([x]) for x in copies.values()]
+
+    def made_of(self, given: type | UnionType) -> list[Kernel]:
+        """The kernels outside loops that need only such shared leaves, and assign nothing."""
+        kernels, known = [], set[Node]()
+        for kernel in (x for block in self.blocks if not block.loop for x in block.kernels):
+            if kernel.type.kind != Kind.SHARED:
+                continue
+            for x in kernel.reads:
+                if not (x in known or (isinstance(x, given) and x.type.kind == Kind.SHARED)):
+                    break
+            else:
+                if all(buffer is value for buffer, value in kernel.stores.items()):
+                    kernels.append(kernel)
+                    known.update(kernel.stores)
+        return kernels
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -72,10 +97,8 @@ class Plan:
 
     @property
     def buffers(self) -> list[Node]:
-        used = [self.home(x) for kernel in self.kernels for x in (*kernel.reads, *kernel.stores)]
-        return list(
-            dict.fromkeys([*used, *self.program.arguments.values(), *self.results.values()])
-        )
+        ends = *self.program.arguments.values(), *self.results.values()
+        return list(self.used(self.kernels) | dict.fromkeys(ends))
 
     @property
     def results(self) -> dict[str, Node]:
@@ -98,9 +121,11 @@ class Plan:
         kept = used_later | ({running} if running else set())
         kernels = group(nodes, kept | set(assignments.values()))
         kernels += self._assign(kernels, assignments, used_later)
-        read = kept.union(*(kernel.reads for kernel in kernels))
+        read = kept.union(*[kernel.reads for kernel in kernels]).difference(self._homes)
         for kernel in kernels:
-            kernel.stores |= {x: x for x in kernel.values if x in read and x not in self._homes}
+            for x in kernel.values:
+                if x in read:
+                    kernel.stores[x] = x
         self.blocks.append(Block(kernels, stage.loop, running and self.home(running)))
 
     def _assign(
@@ -111,19 +136,21 @@ class Plan:
         Returns the copies that the others need at the end of the stage.
         """
         producer = {x: index for index, kernel in enumerate(kernels) for x in kernel.values}
-        free_from: dict[Node, int] = {}
+        free_from = {x: index for index, kernel in enumerate(kernels) for x in kernel.operands}
         for index, kernel in enumerate(kernels):
-            free_from |= dict.fromkeys(kernel.operands, index)
-            free_from |= dict.fromkeys(kernel.inputs, index + 1)
-        copies = []
+            for x in kernel.inputs:
+                if x in assignments:
+                    free_from[x] = max(free_from.get(x, 0), index + 1)
+        copies: dict[Node, list[Node]] = {}
         for buffer, value in assignments.items():
-            if producer[value] < free_from.get(buffer, 0):
-                copies.append(copying(value, buffer))
+            kernel = kernels[producer[value]]
+            if producer[value] < free_from.get(buffer, 0) or len(kernel.stores) >= MOST_OPERANDS:
+                copies.setdefault(value, []).append(buffer)
                 continue
-            kernels[producer[value]].stores[buffer] = value
+            kernel.stores[buffer] = value
             if value not in used_later:
                 self._homes.setdefault(value, buffer)
-        return copies
+        return [x for value, buffers in copies.items() for x in copying(value, buffers)]
 
     def __str__(self) -> str:
         printer, lines = Printer(self.program), []
@@ -140,6 +167,11 @@ class Plan:
         return "\n".join(lines)
 
 
-def copying(value: Node, buffer: Node) -> Kernel:
-    copy = Node(broadcast, (value,), buffer.type)
-    return Kernel(buffer.type, nodes=[copy], stores={buffer: copy})
+def copying(value: Node, buffers: Iterable[Node]) -> list[Kernel]:
+    kernels: dict[Type, list[Kernel]] = {}
+    for buffer in buffers:
+        alike = kernels.setdefault(buffer.type, [])
+        if not alike or len(alike[-1].stores) == MOST_COPIES:
+            alike.append(Kernel(buffer.type).extend([Node(broadcast, (value,), buffer.type)]))
+        alike[-1].stores[buffer] = alike[-1].nodes[0]
+    return [kernel for alike in kernels.values() for kernel in alike]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from deepity.compiler.ir.node import SCALAR, Carry, Constant, Kind, Node
+from deepity.compiler.ir.node import Carry, Kind, Node
 from deepity.compiler.plan.plan import Block, Plan, copying
 from deepity.compiler.plan.wavefront import NEVER, Wavefront, find_wavefront
-from deepity.compiler.trace.algebra import is_zero
+from deepity.compiler.trace.algebra import constant, is_zero
 
 
 def skip_early_work(plan: Plan) -> None:
@@ -22,6 +22,7 @@ def skip_early_work(plan: Plan) -> None:
             steps = wavefront.zero_until(x)
             zero_frames[record] = (0, steps) if block.loop.reverse else (steps, 0)
         wanted_from: dict[Node, int] = {block.running: 0} if block.running else {}
+        cleared = []
         for kernel in reversed(block.kernels):
             starts = []
             for buffer in kernel.stores:
@@ -35,9 +36,10 @@ def skip_early_work(plan: Plan) -> None:
             for buffer in kernel.stores:
                 is_read_sooner = wanted_from.get(buffer, NEVER) < kernel.first_step
                 if is_read_sooner and not isinstance(buffer, Carry):
-                    before.kernels.append(copying(Constant(SCALAR, 0.0), buffer))
-            for buffer in map(plan.home, kernel.reads):
+                    cleared.append(buffer)
+            for buffer in plan.homes(kernel.reads):
                 wanted_from[buffer] = min(wanted_from.get(buffer, NEVER), kernel.first_step)
+        before.kernels.extend(copying(constant(0), cleared))
         _rest_products(plan, before, block, wavefront)
     for kernel in plan.kernels if zero_frames else ():
         if kernel.op and kernel.op.sums_over_batch:
@@ -71,8 +73,8 @@ def skip_late_work(plan: Plan) -> None:
                 while needed:
                     if (index := needed.pop()) not in spare:
                         spare[index] = kernels[index].spare_steps = steps
-                        for buffer in writers.keys() & map(plan.home, kernels[index].reads):
+                        for buffer in writers.keys() & plan.homes(kernels[index].reads):
                             writer = writers[buffer]
                             (needed if writer < index else a_step_earlier).append(writer)
                 needed = a_step_earlier
-        kept.update(plan.home(x) for kernel in kernels for x in kernel.reads)
+        kept.update(plan.homes([x for kernel in kernels for x in kernel.reads]))

@@ -6,6 +6,7 @@ Simplifying is exact for finite values, so an expression has one value wherever 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from deepity.compiler.ir.node import (
     SCALAR,
@@ -21,6 +22,8 @@ from deepity.compiler.ir.node import (
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace.elementwise import Elementwise
 
+_OP = attrgetter("op")
+
 
 def constant(value: float) -> Node:
     return intern(Constant, SCALAR, float(value))
@@ -35,15 +38,22 @@ def zeros(type: Type) -> Node:
 
 
 def is_zero(x: Node) -> bool:
-    return _number(_narrow(x)) == 0
+    x = _narrow(x)
+    return type(x) is Constant and x.value == 0
 
 
 def elementwise(op: Elementwise, *args: Node) -> Node:
-    if _are_plain(args):
-        return intern(Node, op, args, None)
-    narrow = tuple(map(_narrow, args))
-    node = _simplified(op, narrow) or intern(Node, op, narrow, None)
-    return broadcast(node, ew.joint_type(None, *[arg.type for arg in args]))
+    ops = list(map(_OP, args))
+    if ew.broadcast in ops and (narrow := tuple(map(_narrow, args))) != args:
+        return broadcast(elementwise(op, *narrow), ew.joint_type(None, *[x.type for x in args]))
+    simpler = (
+        (Constant.op in ops and _folded(op, args))
+        or (args[-1] in args[:-1] and _of_equal_arguments(op, args))
+        or (ew.negative in ops and _sign_moved_out(op, args))
+    )
+    if simpler:
+        return broadcast(simpler, ew.joint_type(None, *[x.type for x in args]))
+    return intern(Node, op, args, None)
 
 
 def structured(op: Op, args: tuple[Node, ...], attr: Attribute = None) -> Node:
@@ -62,10 +72,12 @@ def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
     """The same operation on other arguments."""
     if args == node.args:
         return node
-    if node.op is ew.broadcast:
-        return broadcast(args[0], node.type)
     if isinstance(node.op, Elementwise):
+        if node.op is ew.broadcast:
+            return broadcast(args[0], node.type)
         return elementwise(node.op, *args)
+    if node.op.is_elementwise:  # a composite, or its part
+        return intern(Node, node.op, args, node.attr)
     return structured(node.op, args, node.attr)
 
 
@@ -73,24 +85,10 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> dict
     """What each root, and each affected node under it, becomes after the replacements."""
     roots = list(roots)
     oldest = min((node.serial for node in replacements), default=0)
-    new = {root: root for root in roots} | dict(replacements)
+    new = dict(zip(roots, roots, strict=True)) | dict(replacements)
     for node in walk(roots, lambda node: node.serial > oldest and node not in replacements):
         new[node] = rebuild(node, tuple(map(new.get, node.args, node.args)))
     return new
-
-
-def _are_plain(args: tuple[Node, ...]) -> bool:
-    """Whether nothing in `_simplified` can apply. That is so for most nodes, and quick to tell."""
-    previous: Node | None = None
-    for x in args:
-        if x is previous or x.op is ew.broadcast or x.op is ew.negative:
-            return False
-        if type(x) is Constant and (
-            x.value in (0, 1, -1) or len(args) != 2 or isinstance(previous, Constant)
-        ):
-            return False
-        previous = x
-    return True
 
 
 def _in_memory(x: Node) -> Node:
@@ -101,12 +99,8 @@ def _narrow(x: Node) -> Node:
     return x.args[0] if x.op is ew.broadcast else x
 
 
-def _number(x: Node) -> float | None:
-    return x.value if type(x) is Constant else None
-
-
-def _simplified(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
-    numbers = [_number(arg) for arg in args]
+def _folded(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
+    numbers = [x.value if type(x) is Constant else None for x in args]
     if op.fold and None not in numbers:
         return constant(op.fold(*numbers))
     if 0 in numbers and (op.keeps_zero or any(numbers[index] == 0 for index in op.linear_in)):
@@ -120,17 +114,19 @@ def _simplified(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
             return elementwise(ew.negative, args[1])
         case (ew.multiply, _, -1):
             return elementwise(ew.negative, args[0])
-        case (ew.subtract, _, _) if args[0] is args[1]:
-            return constant(0)
-        case (ew.where, condition, _, _) if condition is not None or args[1] is args[2]:
+        case (ew.where, condition, _, _) if condition is not None:
             return args[1] if condition else args[2]
-    return _sign_moved_out(op, args)
+    return None
+
+
+def _of_equal_arguments(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
+    if op is ew.where and args[1] is args[2]:
+        return args[1]
+    return constant(0) if op is ew.subtract else None
 
 
 def _sign_moved_out(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
     negated = [arg.op is ew.negative for arg in args]
-    if not any(negated):
-        return None
     bare = [arg.args[0] if sign else arg for arg, sign in zip(args, negated, strict=True)]
     match op, *negated:
         case (ew.negative, True):

@@ -13,10 +13,10 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from deepity.compiler.ir.node import SCALAR, Op, Type
+from deepity.compiler.ir.node import Op, Type
 
 if TYPE_CHECKING:
     from deepity.compiler.trace.tensor import Operand, Tensor
@@ -32,11 +32,11 @@ class Moved(NamedTuple):
     by: Any
 
 
+@lru_cache(1024)
 def joint_type(_: object, type: Type, *others: Type) -> Type:
     """An axis of length one, or a shared value, is repeated."""
     for other in others:
-        if other != type and other != SCALAR:
-            type = Type(*map(max, type, other))  # type: ignore[arg-type]
+        type = Type(*map(max, type, other))  # type: ignore[arg-type]
     return type
 
 
@@ -44,7 +44,6 @@ def joint_type(_: object, type: Type, *others: Type) -> Type:
 class Elementwise(Op):
     result_type: Callable[..., Type] = joint_type
     operands: int = 1
-    cost: int = 1
     fold: Callable[..., float] | None = None  # its value for constants, where that is exact
     keeps_zero: bool = False
     pole_in: int | None = None  # the argument for which its gradient can be infinite

@@ -12,6 +12,7 @@ from deepity.compiler.trace.batch import (
     argument,
     batch_mean,
     batch_sum,
+    changed_if,
     per_sample,
     total,
 )
@@ -67,8 +68,9 @@ def _traced_update(model: PCModel, query: Query) -> Update[Outcome | None]:
         with outside_layers():
             gradients = model.rule.learn(View(trial, energy, start))
         gradients = _unnudged(model, _checked(model, gradients))
+        declared = model.own_shapes()
         refuse(
-            [f"kept[{x!r}]" for x in trial.kept if f"rule/{x}" not in model.own_shapes()],
+            [f"kept[{x!r}]" for x in trial.kept if f"rule/{x}" not in declared],
             "is not among the rule's `variables`, so would not last. Give its shape there.",
         )
     if not trial.outcomes:
@@ -119,13 +121,14 @@ def _in_mid_batch(trial: Trial, start: Tensors) -> tuple[Tensors, Tensors]:
 
 
 def _unnudged(model: PCModel, gradients: Tensors) -> Tensors:
-    return {key: x / float(model.options.nudge) for key, x in gradients.items()}
+    nudge = float(model.options.nudge)
+    return gradients if nudge == 1 else {key: x / nudge for key, x in gradients.items()}
 
 
 def _checked(model: PCModel, gradients: Any) -> Tensors:
     if not isinstance(gradients, Mapping):
         raise TypeError(f"A rule's learn must return a dict of gradients, not {gradients!r}.")
-    shapes = {key: x.dims for key, x in model.wiring.weights().items()}
+    shapes = {key: tuple(p.shape) for key, p in model.wiring.parameters.items() if not p.is_buffer}
     for key, x in gradients.items():
         if getattr(x, "shape", None) != shapes[one_of("weight", key, shapes)]:
             raise ValueError(
@@ -140,23 +143,24 @@ def _concluded(
     """`changed` is given where the optimiser has already taken its steps."""
     model, last = trial.model, trial.outcomes[-1] if trial.outcomes else None
     if last:
-        energy, states = replace(last.settling.energy, rescored=None), last.settling.states
+        energy, states = last.settling.energy, last.settling.states
+        energy = replace(energy, rescored=None) if energy.rescored else energy
     else:
         states = trial.forward.states
         energy = with_held_statistics(trial.energy, states)
     statistics = precision_slopes(energy, states) | _buffers(energy)
     statistics |= {f"rule/{name}": x for name, x in trial.kept.items()}
-    if changed is None:
-        statistics |= _scales(energy, trial.deltas) if trial.query.keeps_changes else {}
-        changed = model.completed(gradients, statistics)
-    else:
-        changed = changed | model.tracked(statistics)
     mean = batch_mean(
         energy.weighted(energy.total(states) if trial.reported is None else trial.reported)
     )
-    valid = model.is_usable(trial.query) & valid & _usable(model, mean, gradients, changed)
+    valid = model.is_usable(trial.query) & valid & _usable(model, mean, gradients)
     for outcome in trial.outcomes:
         valid = valid & outcome.is_valid
+    if changed is None:
+        statistics |= _scales(energy, trial.deltas()) if trial.query.keeps_changes else {}
+        changed = model.completed(gradients, statistics, valid)
+    else:
+        changed = changed_if(valid, changed | model.tracked(statistics))
     return Update(gradients, changed, mean, valid, last, statistics)
 
 
@@ -181,7 +185,7 @@ def _scales(energy: NetworkEnergy, deltas: ByTerm) -> Tensors:
     return scales
 
 
-def _usable(model: PCModel, energy: Tensor, gradients: Tensors, changed: Tensors) -> Tensor:
+def _usable(model: PCModel, energy: Tensor, gradients: Tensors) -> Tensor:
     """1 if the optimiser can take the gradients in use.
 
     Reading them costs a pass, so is done only if they may have poles. Otherwise the energy
@@ -189,7 +193,8 @@ def _usable(model: PCModel, energy: Tensor, gradients: Tensors, changed: Tensors
     """
     squares = isinstance(as_optimizer(model.options.optimizer), Adam)
     is_doubtful = model.has_poles or type(model.rule) not in (PredictiveCoding, Backprop)
-    sums = [ops.sum(x) for key, x in gradients.items() if key in changed and is_doubtful]
+    unread = model.wiring.still_keys(model.frozen) if is_doubtful else gradients
+    sums = [ops.sum(x) for key, x in gradients.items() if key not in unread]
     return ops.isfinite(sum(sums, ops.square(GRADIENT_PER_ENERGY * energy) if squares else energy))
 
 

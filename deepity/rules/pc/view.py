@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -43,7 +44,7 @@ class Trial:
     energy: NetworkEnergy
     clamp: Tensors
     outcomes: list[Outcome] = field(default_factory=list)
-    deltas: ByTerm = field(default_factory=dict)  # from which the last gradients came
+    deltas: Callable[[], ByTerm] = dict  # gives those from which the last gradients came
     reported: Tensor | None = None
     draws: int = 0
 
@@ -181,7 +182,7 @@ class View:
 
     def gradients(self, weight: Tensor | float = 1.0) -> Tensors:
         """The energy's gradient in each weight: the mean over samples, each times its `weight`."""
-        self._learn_from(self.deltas)
+        self._learn_from(lambda: self.deltas)
         weighted = replace(self._energy, sample_weight=self._energy.sample_weight * weight)
         return weighted.weight_gradients(self.states)
 
@@ -189,7 +190,7 @@ class View:
         """The gradients if the deltas were these. Predictions that are left out learn nothing."""
         terms, energy = {term.key: term for term in self._predictions}, self._energy.unheld()
         chosen = {terms[one_of("prediction", key, terms)]: x for key, x in deltas.items()}
-        self._learn_from(deltas)
+        self._learn_from(lambda: deltas)
 
         def work(weights: Tensors) -> list[Tensor]:
             drive, read = energy.with_weights(weights).drive, energy.reader(self.states)
@@ -279,7 +280,7 @@ class View:
         losses = {x: _Loss(own.get(x, Gaussian()), y, factor) for x, y in self.targets.items()}
         return [Term(name, "loss", loss) for name, loss in losses.items()]
 
-    def _learn_from(self, deltas: ByTerm) -> None:
+    def _learn_from(self, deltas: Callable[[], ByTerm]) -> None:
         if not self._is_in_loop:
             self._trial.deltas = deltas
 

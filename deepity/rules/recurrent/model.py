@@ -215,9 +215,8 @@ class FeedbackModel(Model[FeedbackOptions]):
         sizes = (ops.sum(ops.square(x)) for x in gradients.values())
         valid = ops.isfinite(reduce(Tensor.__add__, sizes, mean + batch_sum(final["inputs"])))
         slots = {slot: final[slot] for slot in self.slots}
-        return Update(
-            gradients, self.completed(gradients, statistics), mean, valid, slots, statistics
-        )
+        changed = self.completed(gradients, statistics, valid)
+        return Update(gradients, changed, mean, valid, slots, statistics)
 
     @staticmethod
     def through_time(carried: Slots, step: Step, loss: Tensor, unknowns: Tensors) -> Tensors:

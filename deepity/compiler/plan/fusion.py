@@ -94,7 +94,7 @@ class _Fusion:
     def __init__(self, nodes: list[Node], kept: set[Node]) -> None:
         self.kernels: list[Kernel] = []
         self.placed: dict[Node, int] = {}
-        # Each has the most values that any chain to it reads, and the last kernel that makes one.
+        # Each has a rough count of the values that it reads, and the last kernel that makes one.
         self.waiting: dict[Node, tuple[int, int]] = {}
         self.first_user: dict[Node, Node] = {}
         self.shared = set(kept)  # with other users too
@@ -122,7 +122,7 @@ class _Fusion:
         for arg in node.args:
             if arg in waiting:
                 length, maker = waiting[arg]
-                chain = max(chain, length)
+                chain, reads = max(chain, length), reads + bool(chain and length)
             else:
                 maker = self.placed.get(arg, -2)
                 reads += not isinstance(arg, Immediate)
@@ -131,7 +131,8 @@ class _Fusion:
                 latest = maker
         is_due = saves_a_store or node in self.needed or node.op.is_composite
         # Each term of a long sum is added where it is made, so that like terms have like kernels.
-        is_due = is_due or (latest == newest and node.op is add is self.first_user[node].op)
+        if not is_due and node.op is add is self.first_user[node].op:
+            is_due = latest == newest if node.loop else latest >= 0
         if not is_due and chain + reads < MOST_TERMS:
             waiting[node] = chain + reads, latest
         elif waiting.keys().isdisjoint(node.args):

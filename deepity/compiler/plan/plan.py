@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import countOf
 from types import UnionType
 
 from deepity.compiler.ir.node import Argument, Final, Frame, Kind, Loop, Node, Result, Type
 from deepity.compiler.ir.printer import Printer, heading, shape
 from deepity.compiler.ir.program import Program, Stage
-from deepity.compiler.plan.fusion import MOST_OPERANDS, Kernel
+from deepity.compiler.plan.fusion import Kernel
 from deepity.compiler.plan.wavefront import NEVER
 from deepity.compiler.trace.elementwise import broadcast
 
-MOST_COPIES = 8  # that one kernel makes
+MOST_COPIES = 8  # of one value, that one kernel stores
 
 Grouping = Callable[[list[Node], set[Node]], list[Kernel]]
 
@@ -144,7 +145,8 @@ class Plan:
         copies: dict[Node, list[Node]] = {}
         for buffer, value in assignments.items():
             kernel = kernels[producer[value]]
-            if producer[value] < free_from.get(buffer, 0) or len(kernel.stores) >= MOST_OPERANDS:
+            is_full = countOf(kernel.stores.values(), value) == MOST_COPIES
+            if is_full or producer[value] < free_from.get(buffer, 0):
                 copies.setdefault(value, []).append(buffer)
                 continue
             kernel.stores[buffer] = value
@@ -168,10 +170,17 @@ class Plan:
 
 
 def copying(value: Node, buffers: Iterable[Node]) -> list[Kernel]:
-    kernels: dict[Type, list[Kernel]] = {}
+    """Each kernel makes one copy or the most, so that any number takes the same two routines."""
+    alike: dict[Type, list[Node]] = {}
     for buffer in buffers:
-        alike = kernels.setdefault(buffer.type, [])
-        if not alike or len(alike[-1].stores) == MOST_COPIES:
-            alike.append(Kernel(buffer.type).extend([Node(broadcast, (value,), buffer.type)]))
-        alike[-1].stores[buffer] = alike[-1].nodes[0]
-    return [kernel for alike in kernels.values() for kernel in alike]
+        alike.setdefault(buffer.type, []).append(buffer)
+    kernels = []
+    for type, left in alike.items():
+        while left:
+            count, copy = (
+                MOST_COPIES if len(left) >= MOST_COPIES else 1,
+                Node(broadcast, (value,), type),
+            )
+            kernels.append(Kernel(type, stores=dict.fromkeys(left[:count], copy)).extend([copy]))
+            del left[:count]
+    return kernels

@@ -116,14 +116,10 @@ class _Form:
 def _form(
     type: Type, target: Target, dtype: np.dtype[Any], sizes: Sizes, padded: bool, threads: int
 ) -> _Form:
-    frames, panels, samples, positions, columns = shape = storage_shape(
-        type, target, dtype, sizes, padded
-    )
-    is_shared, rows, row_bytes = (
-        type.kind == Kind.SHARED,
-        samples * positions,
-        columns * dtype.itemsize,
-    )
+    shape = storage_shape(type, target, dtype, sizes, padded)
+    frames, panels, samples, positions, columns = shape
+    is_shared, rows = type.kind == Kind.SHARED, samples * positions
+    row_bytes = columns * dtype.itemsize
     is_spaced = not is_shared and panels > 1 and rows * row_bytes % (PAGE // 4) == 0
     spaced = frames, panels, rows + SPARE_ROWS * is_spaced, columns
     # A transpose reads whole blocks, so up to a panel's width of rows past the last.
@@ -139,9 +135,8 @@ def _form(
         row_bytes * (positions > 1),
         pitch * bool(threads),
     )
-    return _Form(
-        shape, spaced, size + slack + max(0, threads - 1) * pitch // dtype.itemsize, strides
-    )
+    others = max(0, threads - 1) * pitch // dtype.itemsize
+    return _Form(shape, spaced, size + slack + others, strides)
 
 
 class Buffer:
@@ -159,7 +154,7 @@ class Buffer:
         self.type, self.form = type, _form(type, target, dtype, sizes, padded, threads)
         _, self.panels, _, _, self.columns = self.form.shape
         self.lanes = target.vector_bytes // dtype.itemsize
-        self.vectors = -(-self.columns // self.lanes)
+        self.vectors = math.ceil(self.columns / self.lanes)
         self.row_bytes = self.columns * dtype.itemsize
         self._memory = aligned_zeros(self.form.elements, dtype)
         self.address = address_of(self._memory)

@@ -127,7 +127,7 @@ class Window:
     transposed: bool = False
 
     def __hash__(self) -> int:
-        return hash((self.size, self.kernel, self.transposed))
+        return hash((self.size, self.kernel, self.transposed))  # quicker than of every field
 
     @property
     def span(self) -> tuple[int, ...]:

@@ -175,12 +175,11 @@ def copying(value: Node, buffers: Iterable[Node]) -> list[Kernel]:
     for buffer in buffers:
         alike.setdefault(buffer.type, []).append(buffer)
     kernels = []
-    for type, left in alike.items():
+    for stored, left in alike.items():
+        type = stored._replace(kind=min(stored.kind, Kind.BATCH))  # a record takes one frame
         while left:
-            count, copy = (
-                MOST_COPIES if len(left) >= MOST_COPIES else 1,
-                Node(broadcast, (value,), type),
-            )
+            count = MOST_COPIES if len(left) >= MOST_COPIES else 1
+            copy = Node(broadcast, (value,), type)
             kernels.append(Kernel(type, stores=dict.fromkeys(left[:count], copy)).extend([copy]))
             del left[:count]
     return kernels

@@ -51,6 +51,8 @@ _current: ContextVar[tuple[Context, Iterator[Place]]] = ContextVar("context")
 
 @dataclass(slots=True)
 class _Entered:
+    """It is entered for every layer, and is quicker than a generator."""
+
     current: tuple[Context, Iterator[Place]]
     token: Any = None
 

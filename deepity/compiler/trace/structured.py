@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NoReturn, cast
 
 import numpy as np
@@ -54,9 +53,9 @@ def _first_order_only(g: Node, node: Node) -> NoReturn:
 # Products
 
 
-@lru_cache
 def _product_type(window: Window, x: Type, weights: Type) -> Type:
-    require(weights[:2] == (Kind.SHARED, window.taps * x.width), weights, f"cannot multiply {x}")
+    fits = not weights.kind and weights.positions == window.taps * x.width
+    require(fits, (x, weights), "cannot be multiplied")
     return Type(x.kind, window.outputs, weights.width)
 
 

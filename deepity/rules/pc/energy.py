@@ -179,10 +179,9 @@ class NetworkEnergy:
 
     def slopes(self, term: Term, state: Tensor, drive: Tensor) -> tuple[Tensor, Tensor]:
         """The derivatives of one term's energy in its state and in its drive."""
-        at, known = {0: state, 1: drive}, self._traced
-        shapes = (*((x.dims, x.kind) for x in at.values()),)
+        shapes, known = (state.shape, drive.shape), self._traced
         if shapes not in known:
-            known[shapes] = {key: placeholder(x) for key, x in at.items()}
+            known[shapes] = {0: placeholder(state), 1: placeholder(drive)}
         # With the same unknowns, like terms have one score, which is differentiated once.
         unknowns = known[shapes]
         score = self.score(term, unknowns[0], unknowns[1])

@@ -13,7 +13,15 @@ from deepity.compiler.ir.tables import Window
 from tests.support.compare import assert_close, assert_identical
 
 # Kernels and strides that Winograd's method takes.
-WINDOWS = [((3, 3), (1, 1)), ((3, 3), (2, 2)), ((4, 4), (2, 2)), ((3, 5), (1, 2)), ((2, 2), (1, 1))]
+WINDOWS = [
+    ((3, 3), (1, 1)),
+    ((3, 3), (2, 2)),
+    ((4, 4), (2, 2)),
+    ((3, 5), (1, 2)),
+    ((2, 2), (1, 1)),
+    ((5, 5), (1, 1)),
+    ((4, 7), (1, 2)),
+]
 
 
 def drawn(seed, is_winograd):
@@ -39,7 +47,7 @@ def results(layer, shape, **settings):
 
 
 @pytest.mark.parametrize(
-    ("seed", "is_winograd"), [*product(range(6), [0]), *product(range(10), [1])]
+    ("seed", "is_winograd"), [*product(range(6), [0]), *product(range(14), [1])]
 )
 def test_values_and_gradients_equal_pytorchs(seed, is_winograd, monkeypatch):
     tilings, tiling = [], winograd.tiling

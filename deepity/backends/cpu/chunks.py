@@ -10,6 +10,7 @@ from deepity.backends.cpu.emitter import I64, WORD, Emitter, Int
 from deepity.backends.cpu.layout import CACHE_LINE, View, When
 
 MAX_CHUNK_ROWS = 160
+FINISHED_AT_ONCE = 8192  # bytes of small chunks, side by side, that share one call of the epilogue
 SCRATCH_BYTES = 2 * MAX_CHUNK_ROWS * 5 * 64  # two chunks of the widest panel
 
 
@@ -109,27 +110,34 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
     inner = shared.select(places, grid.panels)
     start, stop = context.share_of(places * grid.panels)
     when = e.on_stack(context.when)
-    with e.loop(start, stop) as turn, e.when(context.goes_on(e)):
-        job = (shared & (context.backwards > 0)).select(start + stop - 1 - turn, turn)
+    turn = e.variable(start)
+    with e.repeat_while(lambda: (turn.value < stop) & context.goes_on(e)):
+        job = (shared & (context.backwards > 0)).select(start + stop - 1 - turn.value, turn.value)
         slow, fast = job // inner, job % inner
-        panel, place = shared.select(slow, fast), shared.select(fast, slow)
+        left, place = shared.select(slow, fast), shared.select(fast, slow)
         done, number = place // each * grid.chunk_samples, place % each
         sample, position = first + done, number * grid.chunk_positions
         samples = (count - done).at_most(grid.chunk_samples)
         positions = (grid.positions - position).at_most(grid.chunk_positions)
+        size = samples * grid.chunk_positions * grid.row_bytes
+        panels = shared.select(e.word(1), (FINISHED_AT_ONCE // size).at_least(1))
+        panels = panels.at_most(grid.panels - left).at_most(stop - turn.value)
+        turn.value += panels
         unfinished = grid.epilogue.differs(0)
-        in_place = grid.result.now(context.when, panel, sample, position)
-        tile = unfinished.select(context.scratch, in_place)
-        # A loop's records are never in cache.
-        size = (grid.result.frame > 0).select(samples * positions * grid.row_bytes, 0)
-        with e.loop(0, size, CACHE_LINE) as offset:
-            e.prefetch(in_place, offset, to_write=True)
-        yield Chunk(panel, sample, samples, number, position, positions, tile)
+        corner = grid.result.now(context.when, left, sample, position)
+        with e.loop(0, panels) as index:
+            in_place = corner + index * grid.result.panel
+            # A loop's records are never in cache.
+            cold = (grid.result.frame > 0).select(samples * positions * grid.row_bytes, 0)
+            with e.loop(0, cold, CACHE_LINE) as offset:
+                e.prefetch(in_place, offset, to_write=True)
+            tile = unfinished.select(context.scratch + index * size, in_place)
+            yield Chunk(left + index, sample, samples, number, position, positions, tile)
         together = (grid.is_one_run > 0).select(samples, 1)
         with e.when(unfinished), e.loop(0, samples, together) as index:
-            made = tile + index * grid.chunk_positions * grid.row_bytes
-            where = when, panel, sample + index, position
-            e.invoke(grid.epilogue, *where, together * positions, made)
+            made = context.scratch + index * grid.chunk_positions * grid.row_bytes
+            where = when, left, sample + index, position
+            e.invoke(grid.epilogue, *where, together * positions, made, panels, size)
 
 
 @contextmanager

@@ -72,7 +72,9 @@ def epilogue(
     sample: Int,
     position: Int,
     rows: Int,
-    scratch: Int,
+    tile: Int,
+    panels: Int,
+    tile_bytes: Int,
     /,
     row_bytes: Int,
     views: Int,
@@ -89,12 +91,11 @@ def epilogue(
     operands = sum(op in _ACCESSES for op, _ in formula.lines)
     count = operands + len(formula.stored)
     if is_hot:
-        addresses = [_address(e, views, n, when, panel, sample, position) for n in range(count)]
+        addresses = [_view(e, views, n).now(when, panel, sample, position) for n in range(count)]
     else:  # written out, these would be most of the code to compile
         found = e.words_on_stack(count)
         e.invoke(finder, moment, panel, sample, position, views, count, found)
         addresses = [e.load_word(found, number) for number in range(count)]
-    sources, destinations = addresses[:operands], addresses[operands:]
     values: dict[int, Any] = {}  # a composite has several
 
     # What is the same for the whole chunk is loaded first.
@@ -104,7 +105,7 @@ def epilogue(
         elif op == "step":
             values[number] = e.splat(when.step)
         elif op == "once":
-            values[number] = e.splat(e.load_scalar(sources[int(args[0])]))
+            values[number] = e.splat(e.load_scalar(addresses[int(args[0])]))
 
     def apply(op: Op, *args: Real) -> Real:
         return evaluate(e, op if op in FORMULAS else op.base, *args)
@@ -135,12 +136,19 @@ def epilogue(
         for destination, number in zip(destinations, formula.stored, strict=True):
             e.store(values[number], destination, offset)
 
-    if any(op in ("each_row", "each_column") for op, _ in formula.lines):
-        with e.loop(0, rows) as row, e.loop(0, row_bytes, e.vector_bytes) as column:
-            finish(row, column, row * row_bytes + column)
-    else:
-        with e.loop(0, rows * row_bytes, e.vector_bytes) as offset:
-            finish(offset, offset, offset)
+    with e.loop(0, panels) as index:
+        moved = [x + index * _view(e, views, n).panel for n, x in enumerate(addresses)]
+        sources, destinations, scratch = (
+            moved[:operands],
+            moved[operands:],
+            tile + index * tile_bytes,
+        )
+        if any(op in ("each_row", "each_column") for op, _ in formula.lines):
+            with e.loop(0, rows) as row, e.loop(0, row_bytes, e.vector_bytes) as column:
+                finish(row, column, row * row_bytes + column)
+        else:
+            with e.loop(0, rows * row_bytes, e.vector_bytes) as offset:
+                finish(offset, offset, offset)
 
 
 def find_addresses(
@@ -156,17 +164,16 @@ def find_addresses(
 ) -> None:
     when = _when(e, moment)
     with e.loop(0, count) as index:
-        e.store(_address(e, views, index, when, panel, sample, position), found, index * WORD)
+        e.store(_view(e, views, index).now(when, panel, sample, position), found, index * WORD)
 
 
 def _when(e: Emitter, moment: Int) -> When:
     return When._make(e.load_word(moment, field) for field in range(len(When._fields)))
 
 
-def _address(e: Emitter, views: Int, index: Word, when: When, *place: Int) -> Int:
+def _view(e: Emitter, views: Int, index: Word) -> View:
     fields = len(View._fields)
-    view = View._make(e.load_word(views, index * fields + n) for n in range(fields))
-    return e.word(view.now(when, *place))
+    return View._make(e.load_word(views, index * fields + n) for n in range(fields))
 
 
 def only_epilogue(e: Emitter, call: Int, /, grid: Grid) -> None:

@@ -184,6 +184,13 @@ class Emitter:
         """A vector of truths, as the bits of one number."""
         return Int(self.builder, self.builder.bitcast(truths.ir, ir.IntType(self.lanes)))
 
+    def truths(self, bits: Int) -> Int:
+        """The reverse of `lanes_set`."""
+        lowest = self.builder.trunc(bits.ir, ir.IntType(self.lanes))
+        return Int(
+            self.builder, self.builder.bitcast(lowest, ir.VectorType(ir.IntType(1), self.lanes))
+        )
+
     def variable(self, initial: V) -> Variable[V]:
         return Variable(self, initial)
 

@@ -1,7 +1,8 @@
-"""Winograd's convolutions: F(4x4, 3x3) and F(4x4, 2x2) of Lavin and Gray (2016).
+"""Winograd's convolutions, as in Lavin and Gray (2016).
 
 A patch of the input, and each kernel, is turned into frequencies. Each frequency is then a dense
-product, and the results give a 4x4 patch of the output. Under a stride, each phase of the larger
+product, and the results give a 4x4 patch of the output, or for a wide kernel a smaller one.
+Under a stride, each phase of the larger
 image (its even rows and odd columns, say) has patches of its own and meets only some of the taps.
 For a 3x3 kernel, a patch takes 36 products in place of 144, or with a stride of 2 it takes 81.
 """
@@ -24,11 +25,11 @@ from deepity.compiler.passes.rewriting import with_replaced
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace.structured import Structured, product
 
-SIDE, WIDEST_PATCH = 4, 6
+WIDEST_PATCH, WIDEST_SIDE = 6, 4  # in the input, and in the output
 # The points are infinity, these with either sign, and for the widest patch 0. They round far less
 # than 1 and 2 do.
 NEAR, FAR = 0.625, 1.5
-LEAST_CHANNELS = 16
+LEAST_CHANNELS, LEAST_SAVING = 16, 0.1
 # In multiplications: to transform one number, and for each extra weight that a batch must read.
 TRANSFORM_COST, WEIGHT_COST = 10, 32
 
@@ -54,21 +55,30 @@ class Form:
     def patches(self) -> tuple[int, ...]:
         """Down and across. One covers every phase."""
         sides = zip(self.size, self.strides[1], strict=True)
-        return tuple(math.ceil(side / (SIDE * stride)) for side, stride in sides)
+        return tuple(math.ceil(size / (self.side * stride)) for size, stride in sides)
 
     @cached_property
+    def reach(self) -> int:
+        """The kernel's side, in one phase."""
+        return 1 + max(1, *(int(np.ptp(self._taps(axis)[1])) for axis in (0, 1)))
+
+    @property
+    def side(self) -> int:
+        """Of a patch, in one phase of the output."""
+        return min(WIDEST_SIDE, WIDEST_PATCH + 1 - self.reach)
+
+    @property
     def patch(self) -> int:
-        """Its side, in one phase of the input."""
-        return SIDE + max(1, *(int(np.ptp(self._taps(axis)[1])) for axis in (0, 1)))
+        """Its side in one phase of the input."""
+        return self.side + self.reach - 1
 
     @cached_property
     def shares(self) -> NDArray[np.float64]:
         """Each tap's part in each (phase of the output, frequency, phase of the input)."""
         points = np.array([0, NEAR, -NEAR, FAR, -FAR][WIDEST_PATCH - self.patch :])
         gaps = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
-        reach = self.patch - SIDE + 1
-        powers = np.vander(points, reach, increasing=True) / gaps[:, None]
-        by_offset, along = np.vstack([powers, np.eye(reach)[-1]]), []
+        powers = np.vander(points, self.reach, increasing=True) / gaps[:, None]
+        by_offset, along = np.vstack([powers, np.eye(self.reach)[-1]]), []
         for axis in (0, 1):
             (phases, offsets), count = self._taps(axis), self.window.stride[axis]
             each = by_offset[:, offsets - offsets.min()] * (
@@ -89,7 +99,7 @@ class Form:
         for axis, stride in enumerate(self.strides[0]):
             patches, phases, places = np.ogrid[: self.patches[axis], :stride, : self.patch]
             first = self._taps(axis)[1].min() if window.transposed else -window.padding[axis]
-            along.append(first + (patches * SIDE + places) * stride + phases)
+            along.append(first + (patches * self.side + places) * stride + phases)
         down, across = along[0][None, :, None, :, None, :], along[1][:, None, :, None, :, None]
         inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
         return np.where(inside, across * height + down, ABSENT)
@@ -135,8 +145,8 @@ def suits(node: Node) -> bool:
         node.window.dilation == (1, 1)
         and max(node.window.stride) <= 2
         and min(node.args[0].type.width, node.type.width) >= LEAST_CHANNELS
-        and form_of(node.window).patch <= WIDEST_PATCH
-        and _saving(node) > 0
+        and form_of(node.window).side > 1
+        and _saving(node) > LEAST_SAVING * len(node.window.links.taps)
     )
 
 
@@ -179,11 +189,11 @@ def from_pixels(e: Emitter, d: Sequence[Real]) -> list[Real]:
     return [*found, end(*d[-5::2])]
 
 
-def to_pixels(e: Emitter, m: Sequence[Real]) -> list[Real]:
+def to_pixels(e: Emitter, m: Sequence[Real], side: int) -> list[Real]:
     even, odd = (m[-5] + m[-4], m[-3] + m[-2]), (m[-5] - m[-4], m[-3] - m[-2])
-    return [
-        sum(m[:-5], even[0]) + even[1],
-        e.fma(odd[0], NEAR, odd[1] * FAR),
-        e.fma(even[0], NEAR**2, even[1] * FAR**2),
-        e.fma(odd[0], NEAR**3, e.fma(odd[1], FAR**3, m[-1])),
-    ]
+    found = [sum(m[:-5], even[0]) + even[1]]
+    for power in range(1, side):
+        near, far = odd if power % 2 else even
+        rest = e.fma(far, FAR**power, m[-1]) if power == side - 1 else far * FAR**power
+        found.append(e.fma(near, NEAR**power, rest))
+    return found

@@ -125,11 +125,8 @@ class KernelBinder:
                 grid = self._grid(kernel, anchor.taps, (1, x.columns))
                 return closure(moves.transpose, grid, x.view(kernel.type.width))
             case st.take:
-                offsets, width = moves.take_offsets(anchor.table, x), kernel.type.width
-                grid = self._grid(kernel)
-                if (vectors := moves.upright_vectors(offsets, x, self._result(kernel))) is not None:
-                    return closure(moves.take_upright, grid, x.view(), vectors)
-                return closure(moves.take, grid, x.view(), width, offsets, len(offsets))
+                grid, result = self._grid(kernel), self._result(kernel)
+                return moves.take_command(self.linker, grid, anchor.table, x, result)
             case integers.packed:
                 fields = self._grid(kernel), *views, x.type.width, integers.vector_offsets(x)
                 return closure(integers.pack, *fields)
@@ -216,6 +213,7 @@ class KernelBinder:
             winograd.tiling(form, x, weights, self._rooms),
             self._tiles(kernel, weights.row_bytes),
             patch=form.patch,
+            side=form.side,
             registers=min(
                 map(self.linker.jit.target.registers_at_once, (x.vectors, weights.vectors))
             ),

@@ -66,9 +66,14 @@ def address_of(array: NDArray[Any]) -> int:
 
 
 def aligned_zeros(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Large arrays start at different places in a page, so as not to compete for cache sets."""
+    """Large arrays start at different places in a page, so as not to compete for cache sets.
+
+    A cache line before each may be read too, as by a vector whose first lanes are not wanted.
+    """
     span = PAGE if count * dtype.itemsize >= 4 * PAGE else CACHE_LINE
-    raw = np.zeros(count + span // dtype.itemsize, dtype)
+    raw = np.zeros(count + (CACHE_LINE + span) // dtype.itemsize, dtype)[
+        CACHE_LINE // dtype.itemsize :
+    ]
     skip = (next(_starts) - address_of(raw)) % span // dtype.itemsize
     return raw[skip : skip + count]
 

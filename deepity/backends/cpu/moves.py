@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk, each_row
 from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real, Word
+from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer, View
+from deepity.backends.cpu.segments import UNLIMITED, table
 from deepity.compiler.ir.tables import ABSENT, Table
 
 TAKEN_AT_ONCE = 4
+_ENDS = (np.min, UNLIMITED), (np.max, -UNLIMITED)
 
 
 def transpose(e: Emitter, call: Int, /, grid: Grid, x: View) -> None:
@@ -50,45 +53,91 @@ def recall(e: Emitter, call: Int, /, grid: Grid, known: View) -> None:
                 e.store(e.load(source, offset), chunk.tile, offset)
 
 
-def take_offsets(table: Table, x: Buffer) -> NDArray[Any]:
+def _take_offsets(sources: Table, x: Buffer) -> NDArray[Any]:
     """The table, in bytes from the start of a sample: for each read, those of every element."""
-    position, column = np.divmod(table.array.T, x.type.width)
+    position, column = np.divmod(sources.array.T, x.type.width)
     offsets = position * x.view().position + x.column_offsets(column)
-    return np.where(table.array.T == ABSENT, ABSENT, offsets).astype(np.int64, "C")
+    return np.where(sources.array.T == ABSENT, ABSENT, offsets).astype(np.int64, "C")
+
+
+def take_command(linker: Linker, grid: Grid, sources: Table, x: Buffer, result: Buffer) -> Closure:
+    """Whole vectors move where the table allows it."""
+    offsets = _take_offsets(sources, x)
+    if len(offsets) == 1 and x.columns % x.lanes == result.columns % x.lanes == 0:
+        rows = offsets.reshape(result.type[1:])
+        for routine, listed in ((take_upright, _upright_vectors), (take_runs, _runs)):
+            if (found := listed(rows, result)) is not None:
+                return linker.closure(routine, grid, x.view(), found)
+    return linker.closure(take, grid, x.view(), result.type.width, offsets, len(offsets))
 
 
 def take(
     e: Emitter, call: Int, /, grid: Grid, x: View, width: Int, offsets: Int, reads: Int
 ) -> None:
     context, columns, zero = Context.load(e, call), grid.row_bytes // e.itemsize, e.on_stack([0])
-    with each_row(e, context, grid) as (panel, sample, position, row):
-        source, left = x.now(context.when, sample=sample), panel * columns
-        count = columns.at_most(width - left)
+    with each_chunk(e, context, grid) as chunk, e.loop(0, chunk.samples) as sample:
+        source, left = x.now(context.when, sample=chunk.sample + sample), chunk.panel * columns
+        rows = width.equals(columns).select(chunk.positions, 1)  # that lie end to end
+        count = rows * columns.at_most(width - left)
+        with e.loop(0, chunk.positions, rows) as top:
+            row = chunk.tile + (sample * chunk.positions + top) * grid.row_bytes
 
-        def read(number: Word, column: Int) -> Real:
-            listed = offsets + ((number * grid.positions + position) * width + left) * WORD
-            offset = e.load_word(listed, column)
-            return e.load_scalar((offset >= 0).select(source + offset, zero))
+            def read(number: Word, column: Int) -> Real:
+                first = (number * grid.positions + chunk.position + top) * width + left
+                offset = e.load_word(offsets + first * WORD, column)
+                return e.load_scalar((offset >= 0).select(source + offset, zero))
 
-        whole = count & -TAKEN_AT_ONCE
-        for start, stop, step in ((0, whole, TAKEN_AT_ONCE), (whole, count, 1)):
-            with e.loop(start, stop, step) as first:
-                for column in (first + n for n in range(step)):
-                    e.store(read(0, column), row, column * e.itemsize)
-        with e.loop(1, reads) as number, e.loop(0, count) as column:
-            at = row + column * e.itemsize
-            e.store(read(number, column) + e.load_scalar(at), at)
+            whole = count & -TAKEN_AT_ONCE
+            for start, stop, step in ((0, whole, TAKEN_AT_ONCE), (whole, count, 1)):
+                with e.loop(start, stop, step) as first:
+                    for column in (first + n for n in range(step)):
+                        e.store(read(0, column), row, column * e.itemsize)
+            with e.loop(1, reads) as number, e.loop(0, count) as column:
+                at = row + column * e.itemsize
+                e.store(read(number, column) + e.load_scalar(at), at)
 
 
-def upright_vectors(offsets: NDArray[Any], x: Buffer, result: Buffer) -> NDArray[Any] | None:
+def _padded(offsets: NDArray[Any], result: Buffer, filler: int) -> NDArray[Any]:
+    spare = result.panels * result.columns - result.type.width
+    return np.pad(offsets, [(0, 0), (0, spare)], constant_values=filler)
+
+
+def _runs(offsets: NDArray[Any], result: Buffer) -> NDArray[Any] | None:
+    """If each vector is at most two runs of neighbours, as in a slice or a concatenation: where
+    each run's vector would start, and as bits, the lanes that it fills."""
+    vectors, lanes = (
+        _padded(offsets, result, ABSENT).reshape(-1, result.lanes),
+        np.arange(result.lanes),
+    )
+    starts, is_read = vectors - lanes * result.array.itemsize, vectors != ABSENT
+    ends = [end(starts, 1, where=is_read, initial=none) for end, none in _ENDS]
+    filled = [is_read & (starts == end[:, None]) for end in ends]
+    if (is_read != filled[0] | filled[1]).any():
+        return None
+    first, last = (np.where(is_read.any(1), end, 0) for end in ends)
+    return table(first, filled[0] @ 2**lanes, last, filled[1] @ 2**lanes)
+
+
+def take_runs(e: Emitter, call: Int, /, grid: Grid, x: View, runs: Int) -> None:
+    context, vectors = Context.load(e, call), grid.row_bytes // e.vector_bytes
+    with each_row(e, context, grid) as (panel, sample, position, row), e.loop(0, vectors) as index:
+        listed = runs + ((position * grid.panels + panel) * vectors + index) * 4 * WORD
+        source, value = x.now(context.when, sample=sample), e.vector(0)
+        for run in (0, 2):
+            lanes = e.truths(e.load_word(listed, run + 1))
+            value = lanes.select(e.load_unaligned(source, e.load_word(listed, run)), value)
+        e.store(value, row, index * e.vector_bytes)
+
+
+def _upright_vectors(offsets: NDArray[Any], result: Buffer) -> NDArray[Any] | None:
     """If a take stands whole vectors on end, as a transpose does, the offset of each."""
-    (_, positions, width), lanes = result.type, x.lanes
-    if len(offsets) > 1 or positions % lanes or x.columns % lanes or result.columns % lanes:
+    (positions, width), lanes, itemsize = offsets.shape, result.lanes, result.array.itemsize
+    if positions % lanes:
         return None
-    blocks, steps = offsets.reshape(-1, lanes, width), np.arange(lanes)[:, None] * x.array.itemsize
-    if (blocks % (lanes * x.array.itemsize) != steps).any() or np.ptp(blocks - steps, axis=1).any():
-        return None
-    return np.pad(blocks[:, 0], [(0, 0), (0, result.panels * result.columns - width)])
+    blocks = offsets.reshape(-1, lanes, width)
+    is_upright = (np.diff(blocks, axis=1) == itemsize).all()
+    is_aligned = not (blocks[:, 0] % (lanes * itemsize)).any()
+    return _padded(blocks[:, 0], result, 0) if is_upright and is_aligned else None
 
 
 def take_upright(e: Emitter, call: Int, /, grid: Grid, x: View, offsets: Int) -> None:
@@ -105,11 +154,11 @@ def take_upright(e: Emitter, call: Int, /, grid: Grid, x: View, offsets: Int) ->
         _store_transposed(e, block, grid, chunk.tile, row, column)
 
 
-def take_rows(e: Emitter, call: Int, /, grid: Grid, x: View, table: Int, *, vectors: int) -> None:
+def take_rows(e: Emitter, call: Int, /, grid: Grid, x: View, sources: Int, *, vectors: int) -> None:
     """A pool that reads one position for each, as a slice or a concatenation does."""
     context = Context.load(e, call)
     with each_row(e, context, grid) as (panel, sample, position, row):
-        source = e.load_word(table, position)
+        source = e.load_word(sources, position)
         values = x.now(context.when, panel, sample, source.at_least(0))
         for column in range(0, vectors * e.vector_bytes, e.vector_bytes):
             e.store((source >= 0).select(e.load(values, column), 0), row, column)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from deepity.backends.cpu.chunks import Context, Grid, each_row
 from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real
-from deepity.backends.cpu.frequencies import SIDE, Form, from_pixels, to_pixels
+from deepity.backends.cpu.frequencies import Form, from_pixels, to_pixels
 from deepity.backends.cpu.layout import CACHE_LINE, Buffer, View, aligned_zeros
 from deepity.backends.cpu.segments import SEGMENT_BYTES, UNLIMITED, starts_of, table
 
@@ -77,7 +78,7 @@ def tiling(form: Form, x: Buffer, weights: Buffer, rooms: Rooms) -> Tiling:
     apart = (GROUP + 1) * patch_bytes, (GROUP + 1) * weights.row_bytes
     _, frequency, x_phase = np.nonzero(form.is_needed)
     blocks = np.arange(len(frequency)) * x.type.width * weights.row_bytes
-    room = frequencies * apart[0] + phases * (frequencies + SIDE**2) * apart[1]
+    room = frequencies * apart[0] + phases * (frequencies + form.side**2) * apart[1]
     return Tiling(
         *(*form.size, *form.strides[1], form.patches[0], math.prod(form.patches)),
         *(x_phases, x.panels, x.row_bytes, table(form.sources() * x.row_bytes)),
@@ -100,6 +101,7 @@ def convolve(
     tiles: Int,
     *,
     patch: int,
+    side: int,
     registers: int,
 ) -> None:
     """A job is one panel of a group of patches. The weights' samples are their blocks."""
@@ -116,7 +118,7 @@ def convolve(
     between, when = e.words_on_stack(frequencies, e.vector_type), e.on_stack(context.when)
 
     def transform(
-        along: Callable[[Emitter, Sequence[Real]], list[Real]],
+        along: Callable[[Emitter, list[Real]], list[Real]],
         count: int,
         read: Callable[[Int, int], Real],
         destination: Callable[[int, Int], Int],
@@ -154,7 +156,7 @@ def convolve(
 
     def finish(panel: Int, index: Int, count: Int, first: Int) -> None:
         """Patches that lie one below another."""
-        height, width = SIDE * tiling.stride_down, SIDE * tiling.stride_across
+        height, width = side * tiling.stride_down, side * tiling.stride_across
         column_bytes = count * height * grid.row_bytes
         right, below = tiling.stride_across * column_bytes, tiling.stride_down * grid.row_bytes
         with e.loop(0, phases) as phase:
@@ -163,10 +165,10 @@ def convolve(
             corner += phase % tiling.stride_down * grid.row_bytes
             with e.loop(0, count) as number, e.loop(0, grid.row_bytes, e.vector_bytes) as column:
                 made = own + number * grid.row_bytes + column
-                into = corner + number * SIDE * below + column
+                into = corner + number * side * below + column
                 transform(
-                    to_pixels,
-                    SIDE,
+                    partial(to_pixels, side=side),
+                    side,
                     lambda across, down: e.load(
                         made, (across * patch + down) * tiling.outputs_apart
                     ),
@@ -176,7 +178,7 @@ def convolve(
         rows = (tiling.height - top * height).at_most(count * height)
         with e.loop(0, (tiling.width - left * width).at_most(width)) as across:
             where = panel, sample, (left * width + across) * tiling.height + top * height
-            e.invoke(grid.epilogue, when, *where, rows, strip + across * column_bytes)
+            e.invoke(grid.epilogue, when, *where, rows, strip + across * column_bytes, 1, 0)
 
     start, stop = context.share_of((patches + size - 1) // size * grid.panels)
     with e.loop(start, stop) as job, e.when(context.goes_on(e)):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -6,7 +7,8 @@ import pytest
 from scipy import special
 
 import deepity as dp
-from deepity.backends.cpu import CPUBackend, Target
+from deepity.backends.cpu import CPUBackend, Target, moves
+from deepity.backends.cpu import threads as pool
 from deepity.backends.cpu.jit import Jit, Linker
 from deepity.backends.cpu.threads import LOCKS, default_threads, work
 from deepity.compiler.trace import elementwise
@@ -146,6 +148,41 @@ def test_saturating_functions_are_good_to_a_few_units_and_stay_in_range(dtype):
         unit = np.finfo(dtype).eps * (1 if name == "erf" else np.abs(exact))
         assert (np.abs(ours - exact) <= 6 * unit).all()
         assert np.abs(ours).max() == 1
+
+
+@pytest.mark.parametrize("quicker", [1, 3])
+def test_a_short_call_keeps_the_quicker_number_of_threads(quicker, monkeypatch):
+    context, clock, used = SimpleNamespace(threads=3), SimpleNamespace(now=0), []
+    monkeypatch.setattr(pool, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def run():
+        used.append(context.threads)
+        clock.now += 1 if context.threads == quicker else 2
+
+    call = pool.Trials(run, context)
+    for _ in range(1000):
+        call()
+    assert 950 < used.count(quicker) < 1000
+
+
+MOVES = {
+    "slice": (lambda xp, x: x[:, :, 3:30], moves.take_runs),
+    "join": (lambda xp, x: xp.concat([x[:, :, :5], x], axis=2), moves.take_runs),
+    "transpose": (lambda xp, x: x @ xp.permute_dims(x, (0, 2, 1)), moves.take_upright),
+    "rows": (lambda xp, x: x[:, 1::2], moves.take_rows),
+    "reversal": (lambda xp, x: x[:, :, ::-1], moves.take),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", MOVES)
+def test_rearrangements_move_whole_vectors_where_they_can(name, dtype, monkeypatch):
+    (move, routine), used, closure = MOVES[name], set(), Linker.closure
+    monkeypatch.setattr(Linker, "closure", lambda *x, **k: used.add(x[1]) or closure(*x, **k))
+    x, w = np.random.default_rng(0).normal(size=(3, 21, 48)), np.eye(48)
+    found = evaluate(CPUBackend(), lambda x, w: {"y": move(dp.ops, x @ w)}, [x], [w], dtype)
+    assert_close(found["y"], move(np, x), 1e-6)
+    assert routine in used
 
 
 @pytest.mark.parametrize("threads", [1, 3])

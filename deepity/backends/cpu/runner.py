@@ -18,7 +18,7 @@ from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
-from deepity.backends.cpu.threads import POOL, Cost
+from deepity.backends.cpu.threads import POOL, SHORT_CYCLES, Cost, Trials
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.lifetimes import shared_storage
@@ -165,9 +165,11 @@ class _Executable:
         readers = [(name, x.read) for name, x in arrays(self.plan.results)]
         context = _Context(count=sizes.batch, steps=sizes.steps, parts=1, threads=self.threads)
         context.scratch, context.stop = self.scratch.ctypes.data, ctypes.addressof(_NEVER_SET)
-        is_long = self._cycles(sizes) >= LONG_CYCLES
+        is_long = (cycles := self._cycles(sizes)) >= LONG_CYCLES
         commands = self._commands(sizes.batch, is_long)
         run = partial(_run_long, context, *commands) if is_long else _bound(commands[0], context)
+        if self.threads > 1 and cycles < SHORT_CYCLES and not is_long:
+            run = Trials(run, context)
         return _Call(context, commands[0].address, run, writers, readers, self)
 
     def _cycles(self, sizes: Sizes) -> int:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, load_shared
@@ -21,6 +23,8 @@ MAX_THREADS = 64
 PART_CYCLES = 6_000  # the least work that repays handing over
 SPINS_BEFORE_SLEEP = 20_000  # a few hundred microseconds: longer than Python takes between calls
 NAP_MICROSECONDS = 50
+SHORT_CYCLES = 2_000_000  # as estimated, up to which a call may be quicker on one thread
+TRIAL_CALLS, CALLS_BETWEEN_TRIALS = 7, 400
 
 # A worker's mailbox: these words, then its context, and its scratch a page further on. The first
 # mailbox has no worker, and its state tells whether a call is using the pool.
@@ -99,6 +103,38 @@ LOCKS = _Locks(
 POOL = Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=POOL.forget_workers)
+
+
+class Trials:
+    """Runs a short call on all of the threads or on one, whichever has lately been the quicker.
+
+    That depends on how far apart the cores are, and on whether the workers fall asleep between
+    calls. It changes no bit of the results.
+    """
+
+    def __init__(self, run: Callable[[], None], context: Any) -> None:
+        self._run, self._context = run, context
+        self._all, self._untimed = context.threads, 0
+        self._times: list[float] = []
+
+    def __call__(self) -> None:
+        if self._untimed:
+            self._untimed -= 1
+            self._run()
+            return
+        began = time.perf_counter()
+        self._run()
+        self._times.append(time.perf_counter() - began)
+        if len(self._times) == TRIAL_CALLS:
+            self._switch()
+        elif len(self._times) >= 2 * TRIAL_CALLS:
+            before, after = (sorted(self._times[at:][:TRIAL_CALLS]) for at in (0, TRIAL_CALLS))
+            if before[TRIAL_CALLS // 2] < after[TRIAL_CALLS // 2]:
+                self._switch()
+            self._times, self._untimed = [], CALLS_BETWEEN_TRIALS
+
+    def _switch(self) -> None:
+        self._context.threads = 1 if self._context.threads > 1 else self._all
 
 
 def enter(e: Emitter, call: Int, /, command: Int) -> None:

@@ -71,6 +71,13 @@ def test_the_last_steps_activations_and_predictions_are_used_again(schedule):
     assert anchors(kernels).count("product") == {"tree": 7, "chain": 2}[schedule]
 
 
+def test_a_gelus_error_function_is_computed_once_a_step():
+    net = dp.PCN(dp.Linear(19, 19), dp.GeLU(), dp.Linear(19, 19), device=Spy())
+    net.configure(inference_rate=0.1).train_step(X, X, 5)
+    _, loop, _ = net.device.plan.blocks
+    assert [x.op for kernel in loop.kernels for x in kernel.nodes].count(dp.ops.erf) == 1
+
+
 def test_kernels_stop_once_their_values_cannot_reach_the_output():
     layers = [x for name in "abc" for x in (dp.Linear(19, 19), dp.TanH(), dp.Splitter(name))]
     net = dp.FeedbackTree(dp.Merger("b"), *layers, dp.Linear(19, 19), device=Spy())

@@ -45,12 +45,16 @@ def _worth_carrying(loop: Loop, traced: Body) -> dict[Node, Node]:
         and (node not in pointwise or any(not x.op.is_elementwise for x in users.get(node, ())))
     )
     moved = dict.fromkeys(walk(worthwhile, lambda node: node in ahead and bool(node.args)))
-    return {
-        node: ahead[node]
-        for node in moved
-        if (node in worthwhile or node.op.cost == TRANSCENDENTAL)
-        and not all(user in moved for user in users.get(node, ()))
-    }
+    carried: dict[Node, Node] = {}
+    costly: set[Node] = set()  # what would take a transcendental function to compute again
+    for node in moved:
+        if node.op.cost == TRANSCENDENTAL or not costly.isdisjoint(node.args):
+            costly.add(node)
+        is_read = not all(user in moved for user in users.get(node, ()))
+        if is_read and (node in worthwhile or node in costly):
+            carried[node] = ahead[node]
+            costly.discard(node)
+    return carried
 
 
 def _one_step_ahead(

@@ -86,13 +86,14 @@ def units_meant(name: str, shape: Shape, units: Any) -> NDArray[np.int64]:
             f"units= must index one sample of {name!r}, of shape {shape}, as a number, a list, a "
             f"slice or a mask of booleans does: {error}"
         ) from error
-    refuse_repeats(f"units= of {name!r}", places)
+    if type(units) is not slice:
+        refuse_repeats(f"units= of {name!r}", places)
     return places
 
 
 def refuse_repeats(what: str, indices: NDArray[Any]) -> None:
     """A mask of 0s and 1s would otherwise pass for the indices 0 and 1."""
-    if np.unique(indices).size < indices.size:
+    if len(set(indices.ravel().tolist())) < indices.size:
         raise ValueError(
             f"{what} repeats an index. Give each once; or if it is a mask, give booleans, as "
             "np.asarray(mask, bool) does."

@@ -442,11 +442,18 @@ class PCN(Network[PCModel]):
                     replace(call, recipe=(programs.everything_settled, call.query, False))
                 )
                 call.steps = int(taken["steps"].max())
-            query = call.query._replace(stop_early=False)
-            recipe = programs.input_gradients, query, name, f, units is not None, call.steps > 0
-            return self._rate.query(replace(call, recipe=recipe, query=query))
+            query = call.query = call.query._replace(stop_early=False)
+            call.recipe = (
+                programs.input_gradients,
+                query,
+                name,
+                f,
+                units is not None,
+                call.steps > 0,
+            )
+            return self._rate.query(call)
 
-        ports = [replace(x, key=f"gradient/{x.node}") for x in self._reader.inputs]
+        ports = [self._reader.port("gradient", name) for name in self.wiring.inputs]
         return data.gathered(slopes, steps, ports, self._reader.chunk_size)
 
     def _read(self, X: Any, steps: int | None, **clamping: Any) -> Data:

@@ -37,7 +37,7 @@ class TrainingClamping(Clamping, total=False):
     sample_weight: Any
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ClampReader:
     """Where the data `is_streamed`, each batch gets the same keywords."""
 
@@ -68,8 +68,9 @@ class ClampReader:
                 "has a row for each sample, so needs X to be arrays, and not batches or a source.",
             )
         data = self.reader.data(X, None, to_learn, whose)
-        is_temporal, masks = bool(data.lengths), self._masks_by_node(mask, Y is not None)
-        for index, (port, array, form) in enumerate(list(data.arrays)):
+        is_temporal = bool(data.lengths)
+        masks = {} if mask is None else self._masks_by_node(mask, Y is not None)
+        for index, (port, array, form) in enumerate(list(data.arrays)) if masks else ():
             if port.node in masks:
                 turned = Frames(array.swapaxes(0, 1)) if form and form.has_frames else array
                 array = self._masked(data, port, turned, masks[port.node])
@@ -80,7 +81,7 @@ class ClampReader:
             data.add(
                 port, self._masked(data, port, y, masks[port.node]) if port.node in masks else y
             )
-        for name, values in node_dict("start", {} if start is None else start).items():
+        for name, values in () if start is None else node_dict("start", start).items():
             data.add(data.fitted(self.reader.port("start", name)), values)
         if is_temporal:
             self._add_previous(data, state)
@@ -97,7 +98,7 @@ class ClampReader:
         inputs, outputs = self.model.wiring.inputs, self.model.wiring.outputs * has_targets
         if isinstance(mask, Mapping):
             return {one_of("clamped node", name, inputs + outputs): x for name, x in mask.items()}
-        return {} if mask is None else dict.fromkeys(outputs or inputs, mask)
+        return dict.fromkeys(outputs or inputs, mask)
 
     def _masked(self, data: Data, port: Port, values: Any, mask: Any) -> Any:
         """The values, with something harmless wherever they are not held."""

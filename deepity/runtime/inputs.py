@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +14,7 @@ from deepity.backends.base import Array, Workspace
 from deepity.compiler.trace.tensor import Shape
 from deepity.graphs.wiring import Wiring
 from deepity.runtime.samples import (
+    REAL,
     Form,
     Frames,
     Port,
@@ -26,7 +28,6 @@ from deepity.runtime.samples import (
 Batch = dict[str, Array]
 
 CHECKED_AT_ONCE = 2**20  # elements
-REAL = "fiub"  # kinds of dtype
 
 
 class Data:
@@ -62,7 +63,7 @@ class Data:
     def _as_samples(self, port: Port, array: Any) -> tuple[Port, Array, Form | None]:
         form, has_frames = None, type(array) is Frames
         if has_frames:
-            array, port = array.values, replace(port, key=f"frames/{port.node}")
+            array, port = array.values, _for_frames(port)
         if type(array) is not ndarray or array.dtype.kind not in REAL:
             array = device_array(port.what, self.ordered(port, array), self.workspace)
         if not array.size:
@@ -173,6 +174,11 @@ class Data:
             if type(first) is np.ndarray
             else self.workspace.returning(first)
         )
+
+
+@lru_cache
+def _for_frames(port: Port) -> Port:
+    return replace(port, key=f"frames/{port.node}")
 
 
 def _parts(count: int, size: int) -> Iterator[slice]:

@@ -13,7 +13,9 @@ from deepity.graphs.lesions import refuse_repeats, sites_meant, units_meant
 from deepity.graphs.wiring import Wiring
 from deepity.rules.pc.model import PCModel
 from deepity.runtime.inputs import Data
-from deepity.runtime.samples import Frames, Port, real_array
+from deepity.runtime.samples import Frames, Port, converted, real_array
+
+MOST_REPEATED = 2**15  # elements, up to which a copy is quicker to make and to read than a view
 
 
 def add_interventions(
@@ -39,11 +41,11 @@ def add_to_settling(
             raise ValueError(
                 f"at= of {given!r} needs steps= and no tol=, or settling may end first."
             )
-        value = real_array(f"The value of {given!r}", given.value)
-        may_vary = given.at is not None or (value.ndim > 1 and len(value) == steps)
-        if isinstance(given, Scale) and may_vary and model.options.inference_rate is None:
-            sites = sites_meant(model.wiring, given.node)
-            if np.any(np.abs(value) > 1) and sites[0] not in model.wiring.states:
+        if isinstance(given, Scale) and model.options.inference_rate is None:
+            value = real_array(f"The value of {given!r}", given.value)
+            may_vary = given.at is not None or (value.ndim > 1 and len(value) == steps)
+            is_state = sites_meant(model.wiring, given.node)[0] in model.wiring.states
+            if may_vary and not is_state and np.any(np.abs(value) > 1):
                 raise ValueError(
                     f"{given!r} sharpens the energy in mid-call, where the automatic rate cannot "
                     "follow it. Choose an inference_rate."
@@ -56,7 +58,10 @@ def attach(data: Data, key: str, what: str, array: NDArray[Any]) -> None:
     """Add flat samples, or frames of them. One sample serves for all, and one frame is held."""
     if array.ndim == 3 and len(array) == 1:
         array = array[0]
-    every = np.broadcast_to(array, (*array.shape[:-2], data.count, array.shape[-1]))
+    if array.size * data.count > MOST_REPEATED:
+        every = np.broadcast_to(array, (*array.shape[:-2], data.count, array.shape[-1]))
+    else:
+        every = array.repeat(data.count, -2) if array.shape[-2] == 1 else array
     is_single = data.is_single
     data.add(Port(key, what, key, array.shape[-1:]), Frames(every) if array.ndim == 3 else every)
     data.is_single = is_single
@@ -94,8 +99,9 @@ def _add_intervention(
                 f"The value of {what} has shape {value.shape}, which does not broadcast to "
                 f"{full}: the call's timesteps, its rows, and the units chosen."
             )
-        values, units = (np.zeros((*lead, math.prod(shape))) for lead in (aligned[:2], (1,)))
-        values[:, :, places], units[:, places] = value.reshape(aligned), 1
+        size, dtype = math.prod(shape), data.workspace.dtype
+        values, units = np.zeros((*aligned[:2], size), dtype), np.zeros((1, size), dtype)
+        values[:, :, places], units[0][places] = converted(value, dtype).reshape(aligned), 1
         attach(data, change.argument("value"), what, values)
         attach(data, change.argument("units"), what, units)
         if always_timed or given.at is not None or len(values) > 1:

@@ -12,6 +12,7 @@ import numpy as np
 from deepity.backends.base import Array, Workspace
 from deepity.compiler.trace.tensor import Shape
 
+REAL = "fiub"  # kinds of dtype
 MOST_TABULATED = 256  # classes, whose one-hot rows are looked up
 
 
@@ -130,7 +131,9 @@ def real_array(what: str, values: Any) -> Array:
     """Any library's array, or nested lists, as a NumPy array. It is a view where it can be."""
     if values is None:
         raise TypeError(f"{what} is None, but must be an array.")
-    if type(values) is not np.ndarray:
+    if type(values) is float or type(values) is int:
+        values = np.asarray(values)
+    elif type(values) is not np.ndarray:
         table, values = values, _unwrapped(what, values)
         if values.dtype == object and hasattr(table, "columns"):
             for name, column in zip(table.columns, values.T, strict=True):
@@ -146,7 +149,7 @@ def real_array(what: str, values: Any) -> Array:
 
 
 def _checked(what: str, values: Array) -> Array:
-    if not np.can_cast(values.dtype, np.float64, "same_kind"):
+    if values.dtype.kind not in REAL and not np.can_cast(values.dtype, np.float64, "same_kind"):
         is_text = values.dtype.kind in "OSUT"
         held = "text" if is_text else values.dtype
         repair = " Number labels with np.unique, or a text with datasets.TextWindows." * is_text

@@ -290,7 +290,6 @@ class KernelBinder:
         block_rows = positions if blocks else 0
         # A transpose writes whole blocks of rows, which must not run past the last.
         overruns = kernel.op is st.transpose and positions % result.lanes
-        overruns |= kernel.op is st.outer and positions % chunk[1]  # and a gradient, whole chunks
         is_scattered = blocks and chunk[0] > 1  # its blocks' rows lie apart in the result
         is_finished = not (kernel.nodes or overruns or is_scattered or _is_integer(kernel))
         is_finished &= len(kernel.stores) == 1

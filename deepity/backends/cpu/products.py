@@ -86,9 +86,10 @@ def each_pass(
     much the same pixels."""
     is_within, tap_bytes = runs.length > 0, grid.chunk_positions * grid.row_bytes
     depth = (OUTER_DEPTH // is_within.select(runs.length, context.count)).at_least(1)
+    size = (chunk.samples - 1) * tap_bytes + chunk.positions * grid.row_bytes
     together = is_within.select(e.word(1), OUTER_DEPTH)
     with (
-        in_passes(e, context, chunk.tile, chunk.samples * tap_bytes) as one_pass,
+        in_passes(e, context, chunk.tile, size) as one_pass,
         sample_blocks(e, context, frames, together) as (frame, sample, last),
         e.loop(0, runs.most, depth) as done,
         one_pass() as held,

@@ -165,6 +165,21 @@ def test_a_short_call_keeps_the_quicker_number_of_threads(quicker, monkeypatch):
     assert 950 < used.count(quicker) < 1000
 
 
+def test_a_results_memory_is_used_again_only_once_nothing_refers_to_it():
+    net = dp.PCN(dp.Linear(3, 200)).configure(seed=0)
+    X = np.random.default_rng(0).normal(size=(300, 3))
+    first = net.predict(X)
+    address, corner, expected = first.ctypes.data, first[5:, ::2].T, first[5:, ::2].T.copy()
+    del first
+    second = net.predict(-X)
+    np.testing.assert_array_equal(corner, expected)
+    assert second.ctypes.data != address
+    address = second.ctypes.data
+    del second
+    taken = np.empty((300, 200), np.float32)  # which would get that memory, had it been freed
+    assert net.predict(X).ctypes.data == address != taken.ctypes.data
+
+
 MOVES = {
     "slice": (lambda xp, x: x[:, :, 3:30], moves.take_runs),
     "join": (lambda xp, x: xp.concat([x[:, :, :5], x], axis=2), moves.take_runs),

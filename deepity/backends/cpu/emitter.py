@@ -250,6 +250,9 @@ class Emitter:
         alignment = self.target.vector_bytes if is_wide else None
         self.builder.store(value.ir, self.pointer(address, offset), alignment)
 
+    def store_unaligned(self, value: Value, address: Int, offset: Word) -> None:
+        self.builder.store(value.ir, self.pointer(address, offset), 1)
+
     def prefetch(
         self, address: Int, offset: Word = 0, level: int = 1, to_write: bool = False
     ) -> None:

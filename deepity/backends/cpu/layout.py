@@ -10,6 +10,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+import weakref
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -27,6 +29,7 @@ from deepity.compiler.trace.structured import outer, product, take
 CACHE_LINE, PAGE = 64, 4096
 SPARE_ROWS = 7  # between panels that would otherwise fall in the same cache sets
 WIDEST_PANEL = 80  # elements
+RECYCLED_BYTES = 2**17, 2**25  # the least and the most
 ONE = Sizes(1, 1)
 
 _starts = itertools.count(0, 25 * CACHE_LINE)
@@ -208,6 +211,19 @@ class Plain:
         # Where one view has every element, NumPy needs one call.
         is_one_piece = buffer.panels == 1 and (positions == 1 or kind == Kind.SHARED)
         self._view = ours[..., 0, :width].reshape(self.shape) if is_one_piece else None
+        self._bytes = math.prod(self.shape) * self.dtype.itemsize
+        self._lent: Callable[[], object] = object
+
+    def empty(self) -> NDArray[Any]:
+        """A new array. A large one takes the memory of the last if nothing refers to that any
+        more, since getting fresh pages from the system can take longer than the call."""
+        if not RECYCLED_BYTES[0] <= self._bytes <= RECYCLED_BYTES[1]:
+            return np.empty(self.shape, self.dtype)
+        if self._lent() is not None:
+            self._memory = np.empty(self._bytes, np.uint8).data
+        values = np.frombuffer(self._memory, self.dtype)  # every view of it will keep it alive
+        self._lent = weakref.ref(values)
+        return values.reshape(self.shape)
 
     def write(self, values: NDArray[Any]) -> None:
         if values.shape != self.shape:
@@ -220,7 +236,7 @@ class Plain:
     def read(self) -> NDArray[Any]:
         if self._view is not None:
             return self._view.copy()
-        values = np.empty(self.shape, self.dtype)
+        values = self.empty()
         full, last = self._parts(values)
         full[...], last[...] = self._full_panels, self._last_panel
         return values

@@ -10,7 +10,6 @@ from itertools import groupby
 
 from deepity.backends.cpu import control
 from deepity.backends.cpu.control import Gate
-from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import NOWHERE, Buffer
@@ -18,6 +17,7 @@ from deepity.backends.cpu.likeness import Bound, bind
 from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES, Blocking
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
+from deepity.backends.cpu.transfers import Transfer
 from deepity.compiler.ir.node import ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.fusion import Kernel
 from deepity.compiler.plan.hazards import levels
@@ -70,7 +70,7 @@ class Arranger:
         self.batch_split = Split.SAMPLES if split_samples else Split.CHUNKS
         self.threaded = threaded
 
-    def program(self, input_copies: Iterable[InputCopy], cut: bool) -> list[Closure]:
+    def program(self, transfers: Iterable[Transfer], cut: bool) -> list[Closure]:
         """One command; or with `cut` two, of which the first changes no variable."""
         work: list[_Work] = []
         plan, avoided = self.binder.plan, self.binder.avoided
@@ -82,19 +82,32 @@ class Arranger:
                 self._kernel(x, bound[x], x in prepared) for x in block.kernels if x in bound
             ]
             work += kernels if block.loop is None else [self._loop(block, kernels)]
-        for input_copy in input_copies:
-            first_use = next((i for i, x in enumerate(work) if input_copy.buffer in x.reads), 0)
-            cost = Cost(per_sample=input_copy.buffer.type.width // 2)
-            copy: list[tuple[Closure | int, Gate]] = [
-                (input_copy.command(self.binder.linker), Gate())
-            ]
-            work.insert(first_use, _Work(copy, self.batch_split, cost, writes=[input_copy.buffer]))
+        work = self._with_transfers(work, transfers)
         parts = [work]
         if cut:
             variables = {x for node, x in self.binder.buffers.items() if isinstance(node, Variable)}
             update = next((i for i, x in enumerate(work) if variables & {*x.writes}), len(work))
             parts = [work[:update], work[update:]]
         return [self.closure(enter, self._in_phases(part)) for part in parts]
+
+    def _with_transfers(self, work: list[_Work], transfers: Iterable[Transfer]) -> list[_Work]:
+        """An argument comes just before its first use, and a result goes just after its last."""
+        first: dict[Buffer, int] = {}
+        last: dict[Buffer, int] = {}
+        for index, x in enumerate(work):
+            for buffer in (*x.reads, *x.writes):
+                first.setdefault(buffer, index)
+                last[buffer] = index + 1
+        before: dict[int, list[_Work]] = {}
+        for transfer in transfers:
+            command, buffer = transfer.command(self.binder.linker), transfer.buffer
+            cost = Cost(per_sample=buffer.type.positions * buffer.type.width // 2)
+            used = ([buffer], []) if transfer.is_outward else ([], [buffer])
+            place = (last if transfer.is_outward else first).get(buffer, 0)
+            before.setdefault(place, []).append(
+                _Work([(command, Gate())], self.batch_split, cost, *used)
+            )
+        return [x for at in range(len(work) + 1) for x in (*before.get(at, ()), *work[at : at + 1])]
 
     def _kernel(self, kernel: Kernel, bound: Bound, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))
@@ -126,6 +139,7 @@ class Arranger:
             split,
             cost,
             reads,
+            [buffer for work in body for buffer in work.writes],
             block=body[0].block if body else MOST_BLOCK_SAMPLES,
         )
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from deepity.backends.cpu import dots, frequencies, locality
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
-from deepity.backends.cpu.input_copies import InputCopy
 from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
 from deepity.backends.cpu.threads import POOL, SHORT_CYCLES, Cost, Trials
+from deepity.backends.cpu.transfers import Transfer
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
 from deepity.compiler.plan.lifetimes import shared_storage
@@ -50,6 +50,7 @@ class _Call(NamedTuple):
     command: int  # its address
     run: Callable[[], None]
     writers: Sequence[tuple[str, Callable[[Any], None]]]
+    makers: Sequence[tuple[str, Callable[[], Any]]]  # of the results that the run itself fills
     readers: Sequence[tuple[str, Callable[[], Any]]]
     executable: _Executable
 
@@ -85,11 +86,14 @@ class CPURunner:
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         call = self.calls[arguments["batch"], arguments["steps"]]
-        context, command, run, writers, readers, executable = call
+        context, command, run, writers, makers, readers, executable = call
         for name, cell in self.numbers_in:
             cell[0] = arguments[name]
         for name, write in writers:
             write(arguments[name])
+        results = {}
+        for name, make in makers:
+            results[name] = make()
 
         if POOL.size < self.threads:
             POOL.hire(self.jit, self.threads)
@@ -102,7 +106,6 @@ class CPURunner:
         run()
         executable.prepared = preparing
 
-        results = {}
         for name, cell in self.numbers_out:
             results[name] = cell[0]
         for name, read in readers:
@@ -143,11 +146,10 @@ class _Executable:
         }
         self.buffers = {node: owned[owner] for node, owner in storage.items()}
         self.scratch = aligned_zeros(SCRATCH_BYTES, np.dtype(np.uint8))
-        self.input_copies = {
-            name: InputCopy(self.buffers[node])
-            for name, node in plan.program.arguments.items()
-            if node.type.kind == Kind.BATCH
-        }
+        self.inward, self.outward = (
+            {name: Transfer(self.buffers[x], way) for name, x in ends if x.type.kind == Kind.BATCH}
+            for ends, way in ((plan.program.arguments.items(), False), (plan.results.items(), True))
+        )
         self.avoidable = dots.avoidable_transposes(plan)
         self.commands: dict[Hashable, tuple[list[Closure], Linker]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
@@ -157,12 +159,13 @@ class _Executable:
             buffers = {name: self.buffers[x] for name, x in nodes.items() if x.type != SCALAR}
             return [(name, Plain(x, sizes)) for name, x in buffers.items()]
 
-        copies = self.input_copies
         writers = [
-            (name, copies[name].writer(x) if name in copies else x.write)
+            (name, self.inward[name].writer(x) if name in self.inward else x.write)
             for name, x in arrays(self.plan.program.arguments)
         ]
-        readers = [(name, x.read) for name, x in arrays(self.plan.results)]
+        results, outward = arrays(self.plan.results), self.outward
+        makers = [(name, outward[name].destination(x)) for name, x in results if name in outward]
+        readers = [(name, x.read) for name, x in results if name not in outward]
         context = _Context(count=sizes.batch, steps=sizes.steps, parts=1, threads=self.threads)
         context.scratch, context.stop = self.scratch.ctypes.data, ctypes.addressof(_NEVER_SET)
         is_long = (cycles := self._cycles(sizes)) >= LONG_CYCLES
@@ -170,7 +173,7 @@ class _Executable:
         run = partial(_run_long, context, *commands) if is_long else _bound(commands[0], context)
         if self.threads > 1 and cycles < SHORT_CYCLES and not is_long:
             run = Trials(run, context)
-        return _Call(context, commands[0].address, run, writers, readers, self)
+        return _Call(context, commands[0].address, run, writers, makers, readers, self)
 
     def _cycles(self, sizes: Sizes) -> int:
         once, each_step = (x.cycles(*sizes) for x in self._costs)
@@ -197,7 +200,9 @@ class _Executable:
                 linker, self.plan, self.buffers, avoided, self.threads, batch == 1
             )
             arranger = Arranger(binder, split_samples, self.threads > 1, self.blocking)
-            commands = arranger.program(self.input_copies.values(), cut=is_long)
+            commands = arranger.program(
+                [*self.inward.values(), *self.outward.values()], cut=is_long
+            )
             linker.link()
             self.commands[key] = commands, linker
         return self.commands[key][0]

@@ -1,4 +1,4 @@
-"""Bringing a call's samples into their buffers."""
+"""Bringing a call's samples into their buffers, and its results out."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from deepity.backends.cpu.layout import Buffer, Plain, View
 _DATA_FIELD = object.__basicsize__
 
 
-class InputCopy:
-    """A plain array is copied by the threads themselves, each block just before its use."""
+class Transfer:
+    """A plain array is copied by the threads themselves, each block while it is in their cache."""
 
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
-        self._source = np.zeros(1, np.int64)
+    def __init__(self, buffer: Buffer, is_outward: bool = False) -> None:
+        self.buffer, self.is_outward = buffer, is_outward
+        self._array = np.zeros(1, np.int64)  # where it is, or 0 if NumPy has done the copying
 
     def writer(self, plain: Plain) -> Callable[[NDArray[Any]], None]:
         """Its caller keeps the array alive until the program has run."""
-        cell, shape, dtype = self._source.data, plain.shape, plain.dtype
+        cell, shape, dtype = self._array.data, plain.shape, plain.dtype
 
         def write(x: NDArray[Any]) -> None:
             if (
@@ -43,27 +43,50 @@ class InputCopy:
 
         return write
 
+    def destination(self, plain: Plain) -> Callable[[], NDArray[Any]]:
+        """Gives the array that the next run fills, which its caller keeps alive until then."""
+        cell = self._array.data
+
+        def allocate() -> NDArray[Any]:
+            values = plain.empty()
+            cell[0] = id(values)
+            return values
+
+        return allocate
+
     def command(self, linker: Linker) -> Closure:
         buffer = self.buffer
         sizes = *buffer.type[1:], buffer.row_bytes
-        return linker.closure(copy_samples, self._source, buffer.view(), *sizes)
+        return linker.closure(
+            copy_samples, self._array, buffer.view(), *sizes, is_outward=self.is_outward
+        )
 
 
 def copy_samples(
-    e: Emitter, call: Int, /, cell: Int, rows: View, positions: Int, width: Int, row_bytes: Int
+    e: Emitter,
+    call: Int,
+    /,
+    cell: Int,
+    rows: View,
+    positions: Int,
+    width: Int,
+    row_bytes: Int,
+    *,
+    is_outward: bool,
 ) -> None:
     context, array, size = Context.load(e, call), e.load_word(cell), width * e.itemsize
     start, stop = (
         context.first + context.count * (context.part + end) // context.parts for end in (0, 1)
     )
     with e.when(array.differs(0)), e.loop(start * positions, stop * positions) as row:
-        source = e.load_word(array + _DATA_FIELD) + row * size
+        plain = e.load_word(array + _DATA_FIELD) + row * size
         panel = e.variable(rows.address + row * row_bytes)
         with e.loop(0, size, row_bytes) as first:
-            theirs, length = source + first, (size - first).at_most(row_bytes)
+            theirs, length = plain + first, (size - first).at_most(row_bytes)
             whole = length & -e.vector_bytes
+            to, source = (theirs, panel.value) if is_outward else (panel.value, theirs)
             with e.loop(0, whole, e.vector_bytes) as offset:
-                e.store(e.load_unaligned(theirs, offset), panel.value, offset)
+                e.store_unaligned(e.load_unaligned(source, offset), to, offset)
             with e.loop(whole, length, e.itemsize) as offset:
-                e.store(e.load_unaligned(theirs, offset, e.scalar_type), panel.value, offset)
+                e.store_unaligned(e.load_unaligned(source, offset, e.scalar_type), to, offset)
             panel.value += rows.panel

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deepity.backends.base import Workspace
 from deepity.graphs.interventions import KINDS, Change, Scale
 from deepity.graphs.lesions import refuse_repeats, sites_meant, units_meant
 from deepity.graphs.wiring import Wiring
@@ -16,14 +18,26 @@ from deepity.runtime.inputs import Data
 from deepity.runtime.samples import Frames, Port, converted, real_array
 
 MOST_REPEATED = 2**15  # elements, up to which a copy is quicker to make and to read than a view
+_PLAIN = {type, str, int, float, slice, range, type(None)}
+_LAST_READ: WeakKeyDictionary[Workspace, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def add_interventions(
     data: Data, interventions: Any, steps: int, always_timed: bool = True
 ) -> None:
     """Unless `always_timed`, one that is the same at every step gets no window."""
-    for number, given in enumerate(_listed(interventions)):
+    listed, before = _listed(interventions), len(data.arrays)
+    # Reading one takes longer than a small network's step, so those of plain numbers are kept.
+    fields = [field for x in listed for field in (type(x), x.node, x.value, x.units, x.at)]
+    is_plain = bool(listed) and _PLAIN.issuperset(map(type, fields))
+    key = is_plain and (repr(fields), data.wiring, data.count, data.is_single, steps, always_timed)
+    if key and (last := _LAST_READ.get(data.workspace)) and last[0] == key:
+        data.arrays += last[1]
+        return
+    for number, given in enumerate(listed):
         _add_intervention(data, data.wiring, number, given, steps, always_timed)
+    if key:
+        _LAST_READ[data.workspace] = key, data.arrays[before:]
 
 
 def add_to_settling(

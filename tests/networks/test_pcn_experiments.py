@@ -172,3 +172,13 @@ def test_what_is_added_builds_up_on_a_state_and_not_on_an_edge(name, shift):
     net = two_layers()
     plain, moved = (net.record(X, 500, interventions=x)["h1"][-1] for x in ([], dp.Add(name, 1)))
     np.testing.assert_allclose(moved - plain, shift, rtol=1e-4)
+
+
+def test_an_intervention_that_is_changed_between_calls_acts_as_it_now_is():
+    net = dp.PCN(dp.Linear(3, 4)).configure(seed=0)
+    X, clamp = np.ones((2, 3)), dp.Clamp("output", 1.0)
+    for value, unit, rows in [(1.0, 0, 2), (1.0, 0, 2), (2.0, 0, 2), (2.0, 3, 2), (2.0, 3, 1)]:
+        clamp.value, clamp.units, expected = value, unit, net.predict(X[:rows])
+        expected[:, unit] = value
+        found = net.predict(X[:rows], interventions=[clamp])
+        np.testing.assert_allclose(found, expected, rtol=1e-5)

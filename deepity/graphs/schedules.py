@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from heapq import heappop, heappush
 
 from deepity.errors import one_of
 from deepity.graphs.wiring import Wiring
@@ -35,9 +34,6 @@ class Schedule:
             if b in turn
         )
         self.reads = list(dict.fromkeys(resolved))
-        self._readers: dict[str, list[tuple[str, int]]] = {}
-        for source, target, lag in self.reads:
-            self._readers.setdefault(source, []).append((target, lag))
         self._from_inputs = [self._shortest_lags(name, 0) for name in wiring.inputs]
         for output in wiring.outputs if wiring.inputs and not wiring.lesions else ():
             if not any(output in reached for reached in self._from_inputs):
@@ -67,15 +63,15 @@ class Schedule:
         return 1 + max((lags.get(state, 0) for lags in self._from_inputs), default=0)
 
     def _shortest_lags(self, a: str, least_first_lag: int) -> dict[str, int]:
-        """By Dijkstra's method."""
-        lags, reached = dict[str, int](), [(0, a)]
-        while reached:
-            total, source = heappop(reached)
-            if source not in lags:
-                lags[source], least = total, least_first_lag * (source == a)
-                for target, lag in self._readers.get(source, ()):
-                    heappush(reached, (total + max(lag, least), target))
-        return lags
+        import networkx as nx
+
+        paths: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+        paths.add_node(a)
+        paths.add_weighted_edges_from(
+            (source, target, max(lag, least_first_lag) if source == a else lag)
+            for source, target, lag in self.reads
+        )
+        return {b: int(n) for b, n in nx.single_source_dijkstra_path_length(paths, a).items()}
 
     def __eq__(self, other: object) -> bool:
         return self is other or self.name == other

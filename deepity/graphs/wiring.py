@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Mapping, Sequence
-from graphlib import CycleError, TopologicalSorter
-from heapq import heappop, heappush
 
 import numpy as np
 from numpy.typing import NDArray
@@ -167,25 +165,19 @@ class Wiring:
 
     def _forward_order(self) -> list[str]:
         """Topological along the forward edges, with ties as declared."""
-        sources = {
-            x: [e.source for e in into if not e.feedback] for x, into in self.incoming.items()
-        }
-        forward = TopologicalSorter(sources)
-        try:
-            forward.prepare()
-        except CycleError as error:
+        import networkx as nx
+
+        forward: nx.DiGraph[str] = nx.DiGraph()
+        forward.add_nodes_from(self.nodes)
+        forward.add_edges_from((e.source, e.target) for e in self.edges.values() if not e.feedback)
+        if not nx.is_directed_acyclic_graph(forward):
+            cycle = [edge[0] for edge in nx.find_cycle(forward)]
             raise ValueError(
-                f"The forward edges form a cycle: {' -> '.join(error.args[1])}. "
+                f"The forward edges form a cycle: {' -> '.join([*cycle, cycle[0]])}. "
                 "Mark one of them feedback=True."
-            ) from None
+            )
         declared = {name: index for index, name in enumerate(self.nodes)}
-        order, ready = [], list[tuple[int, str]]()
-        while forward.is_active():
-            for name in forward.get_ready():
-                heappush(ready, (declared[name], name))
-            order.append(heappop(ready)[1])
-            forward.done(order[-1])
-        return order
+        return list(nx.lexicographical_topological_sort(forward, declared.__getitem__))
 
     def _check_junctions(self) -> None:
         for name, node in self.nodes.items():

@@ -52,10 +52,14 @@ class Context(NamedTuple):
     def goes_on(self, e: Emitter) -> Int:
         return load_shared(e, self.stop).equals(0)
 
-    def share_of(self, total: Int) -> tuple[Int, Int]:
+    def share_of(self, e: Emitter, total: Int) -> tuple[Int, Int]:
         """This part's range. Rounding up gives a lone job to the caller, which is ready first."""
-        start, stop = ((total * (self.part + end) + self.parts - 1) // self.parts for end in (0, 1))
-        return start, stop
+        start, stop = e.variable(e.word(0)), e.variable(total)
+        with e.when(self.parts > 1):
+            start.value, stop.value = (
+                (total * (self.part + end) + self.parts - 1) // self.parts for end in (0, 1)
+            )
+        return start.value, stop.value
 
 
 class Frames(NamedTuple):
@@ -78,6 +82,7 @@ class Grid(NamedTuple):
     positions: Any
     chunk_samples: Any
     chunk_positions: Any
+    chunks: Any  # across those positions
     row_bytes: Any
     epilogue: Any  # or 0, where the chunks need no finishing and are made in place
     is_one_run: Any  # 1 if the epilogue need not know where one sample ends and the next begins
@@ -105,23 +110,26 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
         shared.select(e.word(0), context.first),
         shared.select(grid.blocks, context.count),
     )
-    each = (grid.positions + grid.chunk_positions - 1) // grid.chunk_positions
-    places = (count + grid.chunk_samples - 1) // grid.chunk_samples * each
+    places = (_divided(e, count - 1, grid.chunk_samples)[0] + 1) * grid.chunks
     inner = shared.select(places, grid.panels)
-    start, stop = context.share_of(places * grid.panels)
+    start, stop = context.share_of(e, places * grid.panels)
     when = e.on_stack(context.when)
     turn = e.variable(start)
     with e.repeat_while(lambda: (turn.value < stop) & context.goes_on(e)):
         job = (shared & (context.backwards > 0)).select(start + stop - 1 - turn.value, turn.value)
-        slow, fast = job // inner, job % inner
+        slow, fast = _divided(e, job, inner)
         left, place = shared.select(slow, fast), shared.select(fast, slow)
-        done, number = place // each * grid.chunk_samples, place % each
+        done, number = _divided(e, place, grid.chunks)
+        done *= grid.chunk_samples
         sample, position = first + done, number * grid.chunk_positions
         samples = (count - done).at_most(grid.chunk_samples)
         positions = (grid.positions - position).at_most(grid.chunk_positions)
         size = samples * grid.chunk_positions * grid.row_bytes
-        panels = shared.select(e.word(1), (FINISHED_AT_ONCE // size).at_least(1))
-        panels = panels.at_most(grid.panels - left).at_most(stop - turn.value)
+        most = shared.select(e.word(1), (grid.panels - left).at_most(stop - turn.value))
+        fitting = e.variable(most)
+        with e.when(most * size > FINISHED_AT_ONCE):
+            fitting.value = (FINISHED_AT_ONCE // size).at_least(1)
+        panels = fitting.value
         turn.value += panels
         unfinished = grid.epilogue.differs(0)
         corner = grid.result.now(context.when, left, sample, position)
@@ -138,6 +146,14 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
             made = context.scratch + index * grid.chunk_positions * grid.row_bytes
             where = when, left, sample + index, position
             e.invoke(grid.epilogue, *where, together * positions, made, panels, size)
+
+
+def _divided(e: Emitter, a: Int, b: Int) -> tuple[Int, Int]:
+    """In a small kernel most quotients are 0, and dividing would take as long as its work."""
+    quotient = e.variable(e.word(0))
+    with e.when(a >= b):
+        quotient.value = a // b
+    return quotient.value, a - quotient.value * b
 
 
 @contextmanager

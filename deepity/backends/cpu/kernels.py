@@ -294,7 +294,14 @@ class KernelBinder:
         is_finished = not (kernel.nodes or overruns or is_scattered or _is_integer(kernel))
         is_finished &= len(kernel.stores) == 1
         return Grid(
-            *(result.panels, blocks, positions, *chunk, result.row_bytes),
+            *(
+                result.panels,
+                blocks,
+                positions,
+                *chunk,
+                math.ceil(positions / chunk[1]),
+                result.row_bytes,
+            ),
             epilogue=0 if is_finished else self._epilogue(kernel, block_rows),
             is_one_run=int(chunk[1] == positions and elementwise.is_one_run(kernel)),
             result=result.view(block_rows),

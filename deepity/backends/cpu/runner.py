@@ -17,7 +17,7 @@ from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
-from deepity.backends.cpu.threads import POOL, SHORT_CYCLES, Cost, Trials
+from deepity.backends.cpu.threads import PART_CYCLES, POOL, SHORT_CYCLES, Cost, Trials
 from deepity.backends.cpu.transfers import Transfer
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
@@ -33,7 +33,7 @@ MOST_SIZES = 8  # of call, kept ready for one program
 LONG_CYCLES = 10**9  # as estimated, from which a call is run so that Ctrl-C can stop it
 KERNEL_CYCLES = 100  # to start one, however small
 
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+_Entry = ctypes.CFUNCTYPE(None)  # with types for its arguments, each call would convert them
 
 
 class _Context(ctypes.Structure):
@@ -171,7 +171,9 @@ class _Executable:
         is_long = (cycles := self._cycles(sizes)) >= LONG_CYCLES
         commands = self._commands(sizes.batch, is_long)
         run = partial(_run_long, context, *commands) if is_long else _bound(commands[0], context)
-        if self.threads > 1 and cycles < SHORT_CYCLES and not is_long:
+        if cycles < 2 * PART_CYCLES:  # none of it would be handed over
+            context.threads = 1
+        if context.threads > 1 and cycles < SHORT_CYCLES and not is_long:
             run = Trials(run, context)
         return _Call(context, commands[0].address, run, writers, makers, readers, self)
 
@@ -209,7 +211,9 @@ class _Executable:
 
 
 def _bound(command: Closure, context: _Context) -> Callable[[], None]:
-    return partial(_Entry(command.function), command.address, ctypes.addressof(context))
+    return partial(
+        _Entry(command.function), ctypes.c_void_p.from_param(command.address), ctypes.byref(context)
+    )
 
 
 def _run_long(context: _Context, work: Closure, update: Closure) -> None:

@@ -180,7 +180,7 @@ def convolve(
             where = panel, sample, (left * width + across) * tiling.height + top * height
             e.invoke(grid.epilogue, when, *where, rows, strip + across * column_bytes, 1, 0)
 
-    start, stop = context.share_of((patches + size - 1) // size * grid.panels)
+    start, stop = context.share_of(e, (patches + size - 1) // size * grid.panels)
     with e.loop(start, stop) as job, e.when(context.goes_on(e)):
         first, panel = job // grid.panels * size, job % grid.panels
         count, b = (patches - first).at_most(size), weights.at(panel=panel)

@@ -137,7 +137,7 @@ def epilogue(
             e.store(values[number], destination, offset)
 
     with e.loop(0, panels) as index:
-        moved = [x + index * _view(e, views, n).panel for n, x in enumerate(addresses)]
+        moved = [x + index * _field(e, views, n, "panel") for n, x in enumerate(addresses)]
         sources, destinations, scratch = (
             moved[:operands],
             moved[operands:],
@@ -172,8 +172,11 @@ def _when(e: Emitter, moment: Int) -> When:
 
 
 def _view(e: Emitter, views: Int, index: Word) -> View:
-    fields = len(View._fields)
-    return View._make(e.load_word(views, index * fields + n) for n in range(fields))
+    return View._make(_field(e, views, index, name) for name in View._fields)
+
+
+def _field(e: Emitter, views: Int, index: Word, name: str) -> Int:
+    return e.load_word(views, index * len(View._fields) + View._fields.index(name))
 
 
 def only_epilogue(e: Emitter, call: Int, /, grid: Grid) -> None:

@@ -27,6 +27,7 @@ from deepity.compiler.trace.structured import product
 # A thread that takes its own samples reads all the weights. These many repay that, for weights
 # that stay in its cache and for those that do not.
 SAMPLES_FOR_CACHED, SAMPLES_FOR_STREAMED = 4, 16
+LEAST_BUSY = 0.8  # the share of the threads' time that uneven parts may leave in use
 
 
 class Split(Enum):
@@ -170,8 +171,8 @@ class Arranger:
 
 
 def splits_samples(batch: int, least: int, threads: int) -> bool:
-    """A few samples must also go evenly."""
-    return batch >= least and (batch % threads == 0 or batch >= SAMPLES_FOR_CACHED * threads)
+    """A few samples must also go evenly enough."""
+    return batch >= least and batch >= LEAST_BUSY * threads * math.ceil(batch / threads)
 
 
 def least_split_samples(

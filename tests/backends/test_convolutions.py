@@ -68,7 +68,9 @@ def test_values_and_gradients_equal_pytorchs(seed, is_winograd, monkeypatch):
 
 @pytest.mark.parametrize("is_winograd", [False, True])
 @pytest.mark.parametrize("seed", [0, 5])
-def test_the_number_of_threads_changes_no_bit(seed, is_winograd):
+def test_the_number_of_threads_changes_no_bit(seed, is_winograd, monkeypatch):
+    if is_winograd:
+        monkeypatch.setattr(frequencies, "_saving", lambda _: 1e9)
     layer, _, shape = drawn(seed, is_winograd)
     assert_identical(*(results(layer, shape, device=CPUBackend(n))[2] for n in (1, 3)))
 

@@ -52,7 +52,7 @@ def formula_of(kernel: Kernel) -> Formula:
 
 def _access(operand: Type, result: Type) -> str:
     kind, positions, width = operand
-    by_row = positions > 1 if result.positions > 1 else kind
+    by_row = positions > 1 if result.positions > 1 else kind != Kind.SHARED
     if by_row:
         return "each" if width == result.width else "each_row"
     return "each_column" if width > 1 else "once"

@@ -2,9 +2,9 @@
 
 A patch of the input, and each kernel, is turned into frequencies. Each frequency is then a dense
 product, and the results give a 4x4 patch of the output, or for a wide kernel a smaller one.
-Under a stride, each phase of the larger
-image (its even rows and odd columns, say) has patches of its own and meets only some of the taps.
-For a 3x3 kernel, a patch takes 36 products in place of 144, or with a stride of 2 it takes 81.
+Under a stride, each phase of the larger image (its even rows and odd columns, say) has patches of
+its own and meets only some of the taps. For a 3x3 kernel, a patch takes 36 products in place of
+144, or with a stride of 2 it takes 81.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from deepity.backends.cpu.emitter import Emitter, Real
 from deepity.compiler.ir.node import Node
 from deepity.compiler.ir.program import Program
-from deepity.compiler.ir.tables import ABSENT, Window
+from deepity.compiler.ir.tables import Window, pixel_numbers
 from deepity.compiler.passes.rewriting import with_replaced
 from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace.structured import Structured, product
@@ -41,11 +41,6 @@ class Form:
     window: Window
 
     @property
-    def size(self) -> tuple[int, int]:
-        """Of the output."""
-        return self.window.size if self.window.transposed else self.window.slid
-
-    @property
     def strides(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """The phases down and across: in the input, and in the output."""
         stride = self.window.stride
@@ -54,7 +49,7 @@ class Form:
     @property
     def patches(self) -> tuple[int, ...]:
         """Down and across. One covers every phase."""
-        sides = zip(self.size, self.strides[1], strict=True)
+        sides = zip(self.window.output_size, self.strides[1], strict=True)
         return tuple(math.ceil(size / (self.side * stride)) for size, stride in sides)
 
     @cached_property
@@ -95,14 +90,12 @@ class Form:
     def sources(self) -> NDArray[np.int64]:
         """The input's pixel at each patch, phase and place. Each is counted down the columns."""
         window, along = self.window, []
-        height, width = window.slid if window.transposed else window.size
         for axis, stride in enumerate(self.strides[0]):
             patches, phases, places = np.ogrid[: self.patches[axis], :stride, : self.patch]
             first = self._taps(axis)[1].min() if window.transposed else -window.padding[axis]
             along.append(first + (patches * self.side + places) * stride + phases)
         down, across = along[0][None, :, None, :, None, :], along[1][:, None, :, None, :, None]
-        inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
-        return np.where(inside, across * height + down, ABSENT)
+        return pixel_numbers(down, across, window.reverse.output_size)
 
     def saving(self, inputs: int, outputs: int) -> float:
         """For one sample, in products of one pixel with one tap."""

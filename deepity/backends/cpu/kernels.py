@@ -57,7 +57,7 @@ class KernelBinder:
     ) -> None:
         self.linker = linker
         self.plan = plan
-        self.buffers = buffers
+        self.buffers, self.threads = buffers, threads
         self.avoided, self.is_one_sample = avoided, is_one_sample
         # Layers of one shape share their tables.
         self._parts, self._runs_of = cache(segments.parts_of), cache(segments.runs_of)
@@ -222,7 +222,7 @@ class KernelBinder:
     def _outer_chunk(self, taps: int, x: Buffer, y: Buffer) -> tuple[int, int]:
         """Its taps and its panels of `x`: as many as have room, and leave every thread chunks."""
         room = SCRATCH_BYTES // 2 // (x.columns * y.row_bytes)
-        fair = taps * x.panels * y.panels // (2 * self._rooms.threads)
+        fair = taps * x.panels * y.panels // (2 * self.threads)
         if taps > 1 or y.vectors == 1:
             return math.ceil(taps / math.ceil(taps / max(1, min(room, fair)))), 1
         return 1, max(1, min(room, fair, x.panels, OUTER_ROWS // x.columns))
@@ -293,15 +293,9 @@ class KernelBinder:
         is_scattered = blocks and chunk[0] > 1  # its blocks' rows lie apart in the result
         is_finished = not (kernel.nodes or overruns or is_scattered or _is_integer(kernel))
         is_finished &= len(kernel.stores) == 1
+        chunks = math.ceil(positions / chunk[1])
         return Grid(
-            *(
-                result.panels,
-                blocks,
-                positions,
-                *chunk,
-                math.ceil(positions / chunk[1]),
-                result.row_bytes,
-            ),
+            *(result.panels, blocks, positions, *chunk, chunks, result.row_bytes),
             epilogue=0 if is_finished else self._epilogue(kernel, block_rows),
             is_one_run=int(chunk[1] == positions and elementwise.is_one_run(kernel)),
             result=result.view(block_rows),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.backends.cpu.chunks import Context, Grid, each_chunk, each_row
+from deepity.backends.cpu.chunks import Context, Grid, clear, each_chunk, each_row
 from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real, Word
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer, View
@@ -15,7 +15,6 @@ from deepity.backends.cpu.segments import UNLIMITED, table
 from deepity.compiler.ir.tables import ABSENT, Table
 
 TAKEN_AT_ONCE = 4
-_ENDS = (np.min, UNLIMITED), (np.max, -UNLIMITED)
 
 
 def transpose(e: Emitter, call: Int, /, grid: Grid, x: View) -> None:
@@ -47,10 +46,11 @@ def recall(e: Emitter, call: Int, /, grid: Grid, known: View) -> None:
     context = Context.load(e, call)
     with each_chunk(e, context, grid) as chunk:
         source = known.now(context.when, chunk.panel, chunk.sample, chunk.position)
-        with e.loop(0, chunk.samples * chunk.positions * grid.row_bytes, e.vector_bytes) as offset:
-            e.store(e.vector(0), chunk.tile, offset)
-            with e.when(known.address.differs(0)):
-                e.store(e.load(source, offset), chunk.tile, offset)
+        size = chunk.samples * chunk.positions * grid.row_bytes
+        with e.when(known.address.equals(0)):
+            clear(e, chunk.tile, size)
+        with e.when(known.address.differs(0)), e.loop(0, size, e.vector_bytes) as offset:
+            e.store(e.load(source, offset), chunk.tile, offset)
 
 
 def _take_offsets(sources: Table, x: Buffer) -> NDArray[Any]:
@@ -105,12 +105,13 @@ def _padded(offsets: NDArray[Any], result: Buffer, filler: int) -> NDArray[Any]:
 def _runs(offsets: NDArray[Any], result: Buffer) -> NDArray[Any] | None:
     """If each vector is at most two runs of neighbours, as in a slice or a concatenation: where
     each run's vector would start, and as bits, the lanes that it fills."""
-    vectors, lanes = (
-        _padded(offsets, result, ABSENT).reshape(-1, result.lanes),
-        np.arange(result.lanes),
-    )
+    vectors = _padded(offsets, result, ABSENT).reshape(-1, result.lanes)
+    lanes = np.arange(result.lanes)
     starts, is_read = vectors - lanes * result.array.itemsize, vectors != ABSENT
-    ends = [end(starts, 1, where=is_read, initial=none) for end, none in _ENDS]
+    ends = (
+        starts.min(1, where=is_read, initial=UNLIMITED),
+        starts.max(1, where=is_read, initial=-UNLIMITED),
+    )
     filled = [is_read & (starts == end[:, None]) for end in ends]
     if (is_read != filled[0] | filled[1]).any():
         return None

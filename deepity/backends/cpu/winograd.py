@@ -80,7 +80,7 @@ def tiling(form: Form, x: Buffer, weights: Buffer, rooms: Rooms) -> Tiling:
     blocks = np.arange(len(frequency)) * x.type.width * weights.row_bytes
     room = frequencies * apart[0] + phases * (frequencies + form.side**2) * apart[1]
     return Tiling(
-        *(*form.size, *form.strides[1], form.patches[0], math.prod(form.patches)),
+        *(*form.window.output_size, *form.strides[1], form.patches[0], math.prod(form.patches)),
         *(x_phases, x.panels, x.row_bytes, table(form.sources() * x.row_bytes)),
         *(*apart, patch_bytes, table(patches * patch_bytes, patches * weights.row_bytes)),
         starts_of(form.is_needed.sum(axis=-1)),

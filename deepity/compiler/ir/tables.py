@@ -104,6 +104,15 @@ def moved_rows(sources: NDArray[np.int64]) -> Table | None:
     return Table(rows) if np.array_equal(sources, whole) else None
 
 
+def pixel_numbers(
+    down: NDArray[Any], across: NDArray[Any], size: tuple[int, int]
+) -> NDArray[np.int64]:
+    """Counted down the columns of an image, and ABSENT outside it."""
+    height, width = size
+    inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
+    return np.where(inside, across * height + down, ABSENT)
+
+
 @dataclass(frozen=True)
 class Blocks:
     """A matrix's rows, as one block for each tap of a window, or for each head."""
@@ -149,9 +158,13 @@ class Window:
     def reverse(self) -> Window:
         return replace(self, transposed=not self.transposed)
 
+    @property
+    def output_size(self) -> tuple[int, int]:
+        return self.size if self.transposed else self.slid
+
     @cached_property
     def outputs(self) -> int:
-        return math.prod(self.size if self.transposed else self.slid)
+        return math.prod(self.output_size)
 
     @cached_property
     def links(self) -> Links:
@@ -175,10 +188,8 @@ class Window:
             - self.padding[axis]
             for axis in (0, 1)
         )
-        down, across = down[None, :, None, :], across[:, None, :, None]
-        height, width = self.size
-        inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
-        return Table(np.where(inside, across * height + down, ABSENT).reshape(-1, self.taps))
+        pixels = pixel_numbers(down[None, :, None, :], across[:, None, :, None], self.size)
+        return Table(pixels.reshape(-1, self.taps))
 
     def require_room(self, rows: int) -> None:
         """For a table of this many rows."""

@@ -54,7 +54,7 @@ def _first_order_only(g: Node, node: Node) -> NoReturn:
 
 
 def _product_type(window: Window, x: Type, weights: Type) -> Type:
-    fits = not weights.kind and weights.positions == window.taps * x.width
+    fits = weights.kind == Kind.SHARED and weights.positions == window.taps * x.width
     require(fits, (x, weights), "cannot be multiplied")
     return Type(x.kind, window.outputs, weights.width)
 

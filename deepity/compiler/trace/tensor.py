@@ -81,7 +81,7 @@ class Tensor:
 
     @property
     def batched(self) -> bool:
-        return bool(self.stored.type.kind)
+        return self.stored.type.kind != Kind.SHARED
 
     @property
     def shape(self) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from deepity.backends.cpu.target import Target
 
 WORD = 8
 I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
-POINTER = ir.PointerType()
+POINTER, DOUBLE = ir.PointerType(), ir.DoubleType()
 
 
 V = TypeVar("V", bound="Value")
@@ -120,7 +120,7 @@ class Emitter:
     ) -> None:
         self.target = target
         self.itemsize = itemsize
-        self.scalar_type = ir.FloatType() if itemsize == 4 else ir.DoubleType()
+        self.scalar_type = ir.FloatType() if itemsize == 4 else DOUBLE
         self.use_registers(1)
         self.module = module
         function = ir.Function(self.module, ir.FunctionType(VOID, [I64] * arity), name)
@@ -173,6 +173,11 @@ class Emitter:
             x = combine(x, self.shuffle(x, x, [lane ^ (1 << level) for lane in range(self.lanes)]))
         return x
 
+    def converted(self, x: Real, element: ir.Type) -> Real:
+        """To the other precision."""
+        convert = self.builder.fpext if element is DOUBLE else self.builder.fptrunc
+        return Real(self.builder, convert(x.ir, ir.VectorType(element, self.lanes)))
+
     def bits(self, x: Real) -> Int:
         integers = ir.VectorType(ir.IntType(8 * self.itemsize), self.lanes)
         return Int(self.builder, self.builder.bitcast(x.ir, integers))
@@ -208,8 +213,8 @@ class Emitter:
     def math(self, name: str, *arguments: Real | float) -> Real:
         """One of LLVM's functions on vectors, such as sqrt."""
         values = [x.ir if isinstance(x, Real) else self.vector(x).ir for x in arguments]
-        typed = f"{name}.v{self.lanes}f{8 * self.itemsize}"
-        return Real(self.builder, self.intrinsic(typed, self.vector_type, *values))
+        typed = f"{name}.v{self.lanes}{values[0].type.element.intrinsic_name}"
+        return Real(self.builder, self.intrinsic(typed, values[0].type, *values))
 
     def fma(self, a: Real | float, b: Real | float, c: Real | float) -> Real:
         return self.math("fmuladd", a, b, c)

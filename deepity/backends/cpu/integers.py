@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from deepity.backends.cpu.chunks import Context, Grid, each_row
+from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import I32, Emitter, Int, Real
 from deepity.backends.cpu.layout import WIDEST_PANEL, Buffer, View
 from deepity.backends.cpu.target import Target
@@ -80,50 +80,33 @@ def vector_offsets(x: Buffer) -> NDArray[Any]:
     return np.where(columns < x.type.width, x.column_offsets(columns), 0).astype(np.int64)
 
 
-def measure(e: Emitter, call: Int, /, grid: Grid, x: View, width: Int, offsets: Int) -> None:
-    """In float64, where a deep error's squares do not underflow."""
-    context, builder, doubles = (
-        Context.load(e, call),
-        e.builder,
-        ir.VectorType(ir.DoubleType(), e.lanes),
-    )
-    with each_row(e, context, grid) as (_, sample, position, row):
-        source = x.now(context.when, 0, sample, position)
-        sums = [e.variable(Real(builder, doubles(None))) for _ in range(2)]
-        with e.loop(0, (width + e.lanes - 1) // e.lanes, len(sums)) as first:
-            for index, total in enumerate(sums):
-                values = _vector(e, source, width, offsets, first + index)
-                wide = Real(builder, builder.fpext(values.ir, doubles))
-                total.value += wide * wide
-        squares = e.folded(sums[0].value + sums[1].value, Real.__add__)
-        length = e.intrinsic(f"sqrt.v{e.lanes}f64", doubles, squares.ir)
-        e.store(Real(builder, builder.fptrunc(length, e.vector_type)), row)
-
-
 def pack(
     e: Emitter, call: Int, /, grid: Grid, x: View, factors: View, width: Int, offsets: Int
 ) -> None:
     context, vectors = Context.load(e, call), grid.row_bytes // e.vector_bytes
     words, halves = ir.VectorType(I32, e.lanes), ir.VectorType(ir.IntType(16), 2 * e.lanes)
     rounder = 1.5 * 2**23  # adding this leaves a whole number in the lowest bits
-    with each_row(e, context, grid) as (panel, sample, position, row), e.loop(0, vectors) as index:
-        source, factor = (view.now(context.when, 0, sample, position) for view in (x, factors))
-        first, scale = 2 * (panel * vectors + index), e.load_repeated(factor, 0, 1)
-        low, high = (
-            e.fma(_vector(e, source, width, offsets, first + n), scale, rounder) for n in (0, 1)
+    with each_chunk(e, context, grid) as chunk, e.loop(0, vectors) as index:
+        pair = [2 * (chunk.panel * vectors + index) + n for n in (0, 1)]
+        present = [e.vector(range(e.lanes)) < e.splat(width - n * e.lanes) for n in pair]
+        corner, factor = (
+            v.now(context.when, 0, chunk.sample, chunk.position) for v in (x, factors)
         )
-        both = e.shuffle(low, high, range(2 * e.lanes))
-        wide = e.builder.bitcast(both.ir, ir.VectorType(I32, 2 * e.lanes))
-        pairs = e.builder.bitcast(e.builder.trunc(wide, halves), words)
-        e.store(e.from_bits(Int(e.builder, pairs)), row, index * e.vector_bytes)
-
-
-def _vector(e: Emitter, row: Int, width: Int, offsets: Int, number: Int) -> Real:
-    values = e.variable(e.load(row, e.load_word(offsets, number)))
-    with e.when((number + 1) * e.lanes > width):
-        present = e.vector(range(e.lanes)) < e.splat(width - number * e.lanes)
-        values.value = present.select(values.value, 0)
-    return values.value
+        sources = [corner + e.load_word(offsets, n) for n in pair]
+        with e.loop(0, chunk.positions) as position, e.loop(0, chunk.samples) as sample:
+            scale = e.load_repeated(
+                factor, sample * factors.sample + position * factors.position, 1
+            )
+            along = sample * x.sample + position * x.position
+            low, high = (
+                e.fma(lanes.select(e.load(source, along), 0), scale, rounder)
+                for lanes, source in zip(present, sources, strict=True)
+            )
+            both = e.shuffle(low, high, range(2 * e.lanes))
+            wide = e.builder.bitcast(both.ir, ir.VectorType(I32, 2 * e.lanes))
+            pairs = e.builder.bitcast(e.builder.trunc(wide, halves), words)
+            row = chunk.tile + (sample * chunk.positions + position) * grid.row_bytes
+            e.store(e.from_bits(Int(e.builder, pairs)), row, index * e.vector_bytes)
 
 
 def dot_pairs(e: Emitter, a: Real, b: Real, total: Real) -> Real:

@@ -38,7 +38,7 @@ CHUNK_ROWS, OUTER_ROWS = 128, 96
 WEIGHTS_IN_CACHE = 2 / 3  # the share of the nearest cache that one pass of a product reads
 LEAST_TILES = 4  # that a product's weights serve, each time that they are fetched
 _REDUCTIONS: dict[Op, str] = {
-    **{st.sum_columns: "sum", st.max_columns: "max"},
+    **{st.sum_columns: "sum", st.max_columns: "max", integers.lengths: "length"},
     **{st.sum_pool: "sum", st.max_pool: "max", st.argmax_pool: "argmax", st.unpool: "unpool"},
 }
 
@@ -130,12 +130,9 @@ class KernelBinder:
             case integers.packed:
                 fields = self._grid(kernel), *views, x.type.width, integers.vector_offsets(x)
                 return closure(integers.pack, *fields)
-            case integers.lengths:
-                fields = self._grid(kernel), x.view(), x.type.width, integers.vector_offsets(x)
-                return closure(integers.measure, *fields)
             case st.sum_batch:
                 return closure(reductions.sum_batch, self._grid(kernel), x.view(), frames)
-            case st.sum_columns | st.max_columns:
+            case st.sum_columns | st.max_columns | integers.lengths:
                 fields = self._grid(kernel), x.view(), x.type.width, x.columns
                 return closure(reductions.reduce_columns, *fields, how=how)
         table = anchor.table.array.astype(np.int64)

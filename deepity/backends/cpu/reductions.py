@@ -16,14 +16,14 @@ from deepity.backends.cpu.chunks import (
     each_chunk,
     each_row,
 )
-from deepity.backends.cpu.emitter import Emitter, Int, Real, Word
+from deepity.backends.cpu.emitter import DOUBLE, Emitter, Int, Real, Word
 from deepity.backends.cpu.layout import View
 from deepity.backends.cpu.vector_math import larger
 
 SUM_BLOCK = 64  # samples, or positions
 MOST_PASSES = 16
 ROWS_AT_ONCE = 4
-_IDENTITY = {"sum": 0.0, "unpool": 0.0, "max": -math.inf, "argmax": -math.inf}
+_IDENTITY = {"sum": 0.0, "length": 0.0, "unpool": 0.0, "max": -math.inf, "argmax": -math.inf}
 
 
 def _combined(how: str, a: Real, b: Real) -> Real:
@@ -35,6 +35,13 @@ def reduce_columns(
 ) -> None:
     """Several rows go at once, since each is one long chain. Any past the end repeat the last."""
     context = Context.load(e, call)
+
+    def term(values: Real) -> Real:
+        if how != "length":
+            return values
+        wide = e.converted(values, DOUBLE)  # where a deep error's squares do not underflow
+        return wide * wide
+
     last = (width - 1) & -e.lanes  # the first column of the last vector, which may have rubbish
     last_offset = last // columns * x.panel + last % columns * e.itemsize
     present = e.vector(range(e.lanes)) < e.splat(width - last)
@@ -45,15 +52,17 @@ def reduce_columns(
             rows = [(top + row).at_most(count - 1) for row in range(ROWS_AT_ONCE)]
             sources = [corner + row * columns * e.itemsize for row in rows]
             ends = (present.select(e.load(at, last_offset), _IDENTITY[how]) for at in sources)
-            totals, panel = list(map(e.variable, ends)), e.variable(e.word(0))
+            totals, panel = [e.variable(term(end)) for end in ends], e.variable(e.word(0))
             with e.loop(0, last, columns) as start:
                 with e.loop(0, (last - start).at_most(columns), e.lanes) as column:
                     for total, source in zip(totals, sources, strict=True):
                         values = e.load(source, panel.value + column * e.itemsize)
-                        total.value = _combined(how, total.value, values)
+                        total.value = _combined(how, total.value, term(values))
                 panel.value += x.panel
             for total, row in zip(totals, rows, strict=True):
                 folded = e.folded(total.value, partial(_combined, how))
+                if how == "length":
+                    folded = e.converted(e.math("sqrt", folded), e.scalar_type)
                 e.store(folded, chunk.tile, row * e.vector_bytes)
 
 

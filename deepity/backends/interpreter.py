@@ -162,6 +162,8 @@ class Run:
                 return xp.astype(getattr(xp, node.op.name)(x, *others), real)
             case ew.where:
                 return xp.where(x != 0, *others)
+            case ew.causal:
+                return xp.where(others[0] < others[1], x + ew.HIDDEN, x)
             case ew.sigmoid:
                 return 1 / (1 + xp.exp(-x))
             case ew.erf:

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from deepity.compiler.autodiff.gradients import placeholder
 from deepity.compiler.trace.batch import variable, zero_samples
+from deepity.compiler.trace.elementwise import HIDDEN
 from deepity.compiler.trace.tensor import Tensor
 from deepity.layers.imported import Call, Weight, evaluated, values_read
-from deepity.layers.tokens import HIDDEN
 from deepity.layers.torch_functions import FUNCTIONS
 
 # These keep the elements in their order, so the shape of the result says all.

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from deepity.compiler.trace import ops
+from deepity.compiler.trace.elementwise import HIDDEN
 from deepity.compiler.trace.images import conv2d, conv_transpose2d
-from deepity.compiler.trace.tensor import Shape, Tensor, as_tensor
+from deepity.compiler.trace.tensor import Shape, Tensor
 from deepity.errors import one_of, real_number, whole_number
 from deepity.layers.base import Layer, Parameter
 from deepity.layers.convolutions import Convolution
@@ -18,7 +19,6 @@ from deepity.layers.dropout import Dropout
 
 ROTARY_BASE = 10_000
 LEAST_QUERIES, MOST_QUERY_BLOCKS = 64, 4
-HIDDEN = -1e30  # a score that gets no attention. It is finite, so that its changes are too.
 
 
 @dataclass(frozen=True)
@@ -169,8 +169,7 @@ def attended(
         if mask is not None:
             scores = ops.where(mask, scores, HIDDEN) if mask.dtype == bool else scores + mask
         if causal:
-            own, other = np.arange(queries)[rows, None], np.arange(keys)[seen]
-            scores = ops.where(as_tensor(own) >= other, scores, HIDDEN)
+            scores = ops.causal(scores, np.arange(queries)[rows, None], np.arange(keys)[seen])
         powers = ops.exp(scores - ops.stop_gradient(ops.max(scores, -1, keepdims=True)))
         # Dividing after the product spares a pass over the scores.
         mixed = Dropout(dropout).forward(powers) @ v[..., seen, :]

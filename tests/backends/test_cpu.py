@@ -200,23 +200,39 @@ def test_rearrangements_move_whole_vectors_where_they_can(name, dtype, monkeypat
     assert routine in used
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_attention_scores_are_held_for_a_block_of_samples_only(threads):
-    def held(net):
-        _, runners = net._executor.programs[net._model.signature]
-        (runner,) = runners.values()
-        scores = (x for x in runner.calls.buffers.buffers.values() if x.type[1:] == (80, 40))
-        return {x.array.shape[2] for x in scores if x.type.kind}
+def attending(tokens, threads, **options):
+    """A transformer with a small cache, and the same on the interpreter."""
+    device = CPUBackend(threads, replace(Target.host(), second_cache=2**14))
+    for settings in ({"device": device}, {"fuse": False}):
+        layers = dp.models.transformer(7, 20, 2, 1)
+        net = dp.PCN(layers, input_shape=tokens, dtype="float64", **settings)
+        yield net.configure(seed=0, inference_rate=0.02, use_cross_entropy=True, **options)
 
-    small_cache = replace(Target.host(), second_cache=2**17)
-    fused, plain = (
-        dp.PCN(dp.models.transformer(7, 8, 2, 1), input_shape=40, dtype="float64", **settings)
-        for settings in ({"device": CPUBackend(threads, small_cache)}, {"fuse": False})
-    )
-    for net in (fused, plain):
-        net.configure(seed=0, inference_rate=0.02, use_cross_entropy=True)
-    tokens = np.random.default_rng(0).integers(7, size=(2, 25, 40))
+
+def scores_held(net, tokens):
+    """The samples and the rows of each buffer of scores, in the one program that it has run."""
+    _, runners = net._executor.programs[net._model.signature]
+    (runner,) = runners.values()
+    buffers = runner.calls.buffers.buffers.values()
+    return {
+        x.array.shape[2:4] for x in buffers if x.type.kind and x.type[1:] == (2 * tokens, tokens)
+    }
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("options", [{}, {"rule": "backprop"}], ids=str)
+def test_attention_scores_are_held_for_a_block_of_samples_only(threads, options):
+    fused, plain = attending(53, threads, **options)
+    tokens = np.random.default_rng(0).integers(7, size=(2, 25, 53))
     for rows in (25, 1, 4, 2):
         assert_close(*(net.gradients(*tokens[:, :rows], 4) for net in (fused, plain)), 1e-9)
-    assert held(fused) <= {1, 2, 3}
-    assert held(fused)
+    assert max(samples for samples, _ in scores_held(fused, 53)) <= 3
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_prediction_holds_only_a_band_of_the_scores(threads):
+    fused, plain = attending(53, threads)
+    tokens = np.random.default_rng(0).integers(7, size=(9, 53))
+    for rows in (1, 9, 2):
+        assert_close(fused.predict(tokens[:rows]), plain.predict(tokens[:rows]), 1e-12)
+    assert scores_held(fused, 53) == {(1, 24)}

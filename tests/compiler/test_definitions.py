@@ -22,6 +22,7 @@ IN_PYTORCH = {
     "stop_gradient": torch.detach,
     "where": lambda c, a, b: torch.where(c != 0, a, b),
     "surrogate": lambda c, a, b: torch.where(c != 0, a, b),
+    "causal": lambda x, query, key: x - 1e30 * (query < key),
     "larger": torch.maximum,
     "smaller": torch.minimum,
     "small_tanh": torch.tanh,

@@ -32,6 +32,8 @@ class Context(NamedTuple):
     thread: Any
     block_thread: Any  # as in `When`
     block: Any
+    band: Any
+    top: Any  # the position at which a band starts
     scratch: Any  # this thread's room for a chunk
     steps: Any
     mailboxes: Any
@@ -47,7 +49,7 @@ class Context(NamedTuple):
 
     @property
     def when(self) -> When:
-        return When(self.step, self.block_thread, self.block)
+        return When(self.step, self.block_thread, self.block, self.band)
 
     def goes_on(self, e: Emitter) -> Int:
         return load_shared(e, self.stop).equals(0)
@@ -121,7 +123,7 @@ def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
         left, place = shared.select(slow, fast), shared.select(fast, slow)
         done, number = _divided(e, place, grid.chunks)
         done *= grid.chunk_samples
-        sample, position = first + done, number * grid.chunk_positions
+        sample, position = first + done, context.top + number * grid.chunk_positions
         samples = (count - done).at_most(grid.chunk_samples)
         positions = (grid.positions - position).at_most(grid.chunk_positions)
         size = samples * grid.chunk_positions * grid.row_bytes

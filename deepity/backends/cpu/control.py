@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from deepity.backends.cpu.chunks import Context
 from deepity.backends.cpu.emitter import I32, I64, VOID, Emitter, Int
-from deepity.backends.cpu.layout import View
+from deepity.backends.cpu.layout import Band, View
 
 _X86_FLUSH_AND_IGNORE_DENORMALS = 0x8040
 _ARM_FLUSH_DENORMALS = 1 << 24
@@ -69,6 +69,17 @@ def sample_blocks(e: Emitter, call: Int, /, command: Int, most_samples: Int) -> 
     with e.loop(start, stop, rows) as first:
         block = context._replace(first=first, count=(stop - first).at_most(rows), part=0, parts=1)
         e.invoke(command, e.on_stack(block._replace(block_thread=context.thread, block=first)))
+
+
+def row_bands(e: Emitter, call: Int, /, command: Int, positions: Int, band: Band) -> None:
+    """Take this part's bands of rows through `command`, one at a time."""
+    context, each = Context.load(e, call), (positions + band.rows - 1) // band.rows
+    with e.loop(*context.share_of(e, context.count * each)) as job:
+        top = job % each * band.rows
+        sample = context._replace(first=context.first + job // each, count=1, part=0, parts=1)
+        e.invoke(
+            command, e.on_stack(sample._replace(top=top, band=context.thread * band.pitch - top))
+        )
 
 
 @contextmanager

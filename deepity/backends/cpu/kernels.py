@@ -23,6 +23,7 @@ from deepity.backends.cpu import (
     segments,
     winograd,
 )
+from deepity.backends.cpu.bands import Runs
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Frames, Grid
 from deepity.backends.cpu.jit import Closure, Linker, Record
 from deepity.backends.cpu.layout import NOWHERE, Buffer
@@ -53,10 +54,11 @@ class KernelBinder:
         buffers: Mapping[Node, Buffer],
         avoided: frozenset[Node],
         threads: int,
+        runs: Runs,
         is_one_sample: bool = False,
     ) -> None:
         self.linker = linker
-        self.plan = plan
+        self.plan, self.runs = plan, runs
         self.buffers, self.threads = buffers, threads
         self.avoided, self.is_one_sample = avoided, is_one_sample
         # Layers of one shape share their tables.
@@ -94,7 +96,7 @@ class KernelBinder:
                 return self._product(kernel, anchor.window, x, y)
             case frequencies.transformed_weights:
                 form = frequencies.form_of(anchor.window)
-                shares = form.shares[form.is_needed].astype(x.array.dtype)
+                shares = form.shares[form.is_needed].astype(x.form.dtype)
                 grid = self._grid(kernel, len(shares))
                 fields = grid, x.view(grid.positions), shares
                 return closure(winograd.transform_weights, *fields, taps=anchor.taps)
@@ -282,7 +284,9 @@ class KernelBinder:
         """A shared result's rows are cut into `blocks`. A `chunk` is its samples and positions."""
         result, positions = self._result(kernel), kernel.type.positions // blocks
         blocks *= kernel.type.kind == Kind.SHARED
-        if chunk is None:
+        if run := self.runs.get(kernel):
+            chunk = 1, run.rows
+        elif chunk is None:
             chunk = 1 if blocks else max(1, CHUNK_ROWS // positions), min(positions, CHUNK_ROWS)
         block_rows = positions if blocks else 0
         # A transpose writes whole blocks of rows, which must not run past the last.
@@ -290,7 +294,7 @@ class KernelBinder:
         is_scattered = blocks and chunk[0] > 1  # its blocks' rows lie apart in the result
         is_finished = not (kernel.nodes or overruns or is_scattered or _is_integer(kernel))
         is_finished &= len(kernel.stores) == 1
-        chunks = math.ceil(positions / chunk[1])
+        chunks = 1 if run else math.ceil(positions / chunk[1])
         return Grid(
             *(result.panels, blocks, positions, *chunk, chunks, result.row_bytes),
             epilogue=0 if is_finished else self._epilogue(kernel, block_rows),

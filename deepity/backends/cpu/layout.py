@@ -12,9 +12,8 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ from deepity.compiler.plan.plan import Plan
 from deepity.compiler.trace.structured import outer, product, take
 
 CACHE_LINE, PAGE = 64, 4096
+LARGE_BYTES, SLAB_BYTES = 4 * PAGE, 16 * PAGE
 SPARE_ROWS = 7  # between panels that would otherwise fall in the same cache sets
 WIDEST_PANEL = 80  # elements
 RECYCLED_BYTES = 2**17, 2**25  # the least and the most
@@ -39,6 +39,7 @@ class When(NamedTuple):
     step: Any
     thread: Any  # whose block of samples this is
     block: Any  # its first sample
+    band: Any  # how many rows on a row lies, in a buffer that holds one band for each thread
 
 
 class View(NamedTuple):
@@ -50,14 +51,24 @@ class View(NamedTuple):
     sample: Any
     position: Any
     thread: Any = 0  # unless 0, each thread has a copy that holds only the block that it is at
+    band: Any = 0  # as `position`, if each has one that holds only its band of rows
 
     def now(self, when: When, panel: Any = 0, sample: Any = 0, position: Any = 0) -> Any:
         sample -= self.thread.differs(0).select(when.block, 0)
-        return self.at(when.step, panel, sample, position) + when.thread * self.thread
+        return (
+            self.at(when.step, panel, sample, position)
+            + when.thread * self.thread
+            + when.band * self.band
+        )
 
     def at(self, frame: Any = 0, panel: Any = 0, sample: Any = 0, position: Any = 0) -> Any:
         offset = frame * self.frame + panel * self.panel + sample * self.sample
         return self.address + offset + position * self.position
+
+
+class Band(NamedTuple):
+    rows: int
+    pitch: int  # in rows, from one thread's band to the next's
 
 
 NOWHERE = View(0, 0, 0, 0, 0)
@@ -68,28 +79,15 @@ def address_of(array: NDArray[Any]) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
 
 
-def aligned_zeros(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+def aligned_zeros(size: int) -> NDArray[np.uint8]:
     """Large arrays start at different places in a page, so as not to compete for cache sets.
 
     A cache line before each may be read too, as by a vector whose first lanes are not wanted.
     """
-    span = PAGE if count * dtype.itemsize >= 4 * PAGE else CACHE_LINE
-    raw = np.zeros(count + (CACHE_LINE + span) // dtype.itemsize, dtype)[
-        CACHE_LINE // dtype.itemsize :
-    ]
-    skip = (next(_starts) - address_of(raw)) % span // dtype.itemsize
-    return raw[skip : skip + count]
-
-
-@lru_cache(256)
-def storage_shape(
-    type: Type, target: Target, dtype: np.dtype[Any], sizes: Sizes, padded: bool = True
-) -> tuple[int, int, int, int, int]:
-    lanes = target.vector_bytes // dtype.itemsize
-    columns = lanes * target.panel_vectors(math.ceil(type.width / lanes)) if padded else type.width
-    frames = sizes.steps if type.kind == Kind.FRAMES else 1
-    samples = 1 if type.kind == Kind.SHARED else sizes.batch
-    return frames, math.ceil(type.width / columns), samples, type.positions, columns
+    span = PAGE if size >= LARGE_BYTES else CACHE_LINE
+    raw = np.zeros(CACHE_LINE + span + size, np.uint8)[CACHE_LINE:]
+    skip = (next(_starts) - address_of(raw)) % span
+    return raw[skip : skip + size]
 
 
 def unpadded(plan: Plan, lanes: int) -> set[Node]:
@@ -111,71 +109,122 @@ def unpadded(plan: Plan, lanes: int) -> set[Node]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Form:
+class Form:
     """What buffers of one type and size have in common."""
 
+    type: Type
+    dtype: np.dtype[Any]
+    lanes: int
     shape: tuple[int, int, int, int, int]
     spaced: tuple[int, int, int, int]  # frames, panels, rows and columns, as allocated
-    elements: int
+    allocated: int  # bytes
     strides: tuple[int, ...]  # as in a `View`
 
+    @property
+    def panels(self) -> int:
+        return self.shape[1]
 
-@lru_cache(256)
+
+class Arena:
+    """Makes buffers. Small ones are cut from slabs, which takes a fraction of the time."""
+
+    def __init__(self, target: Target, dtype: np.dtype[Any]) -> None:
+        self.target, self.dtype = target, dtype
+        self.lanes = target.vector_bytes // dtype.itemsize
+        self.form = cache(partial(_form, target, dtype))
+        self._slab, self._free, self._end = np.zeros(0, np.uint8), 0, 0
+
+    def buffer(self, form: Form) -> Buffer:
+        size = -(-form.allocated // CACHE_LINE) * CACHE_LINE
+        if size >= LARGE_BYTES:
+            memory = aligned_zeros(size)
+            return Buffer(form, memory, address_of(memory))
+        if self._free + size > self._end:
+            self._slab = aligned_zeros(SLAB_BYTES)
+            self._free = address_of(self._slab)
+            self._end = self._free + SLAB_BYTES
+        self._free += size
+        return Buffer(form, self._slab, self._free - size)
+
+
 def _form(
-    type: Type, target: Target, dtype: np.dtype[Any], sizes: Sizes, padded: bool, threads: int
-) -> _Form:
-    shape = storage_shape(type, target, dtype, sizes, padded)
-    frames, panels, samples, positions, columns = shape
-    is_shared, rows = type.kind == Kind.SHARED, samples * positions
-    row_bytes = columns * dtype.itemsize
+    target: Target,
+    dtype: np.dtype[Any],
+    type: Type,
+    sizes: Sizes = ONE,
+    padded: bool = True,
+    threads: int = 0,
+    band: Band | None = None,
+) -> Form:
+    """With `threads`, each has a copy: of a block of samples, or of a `band` of one's rows."""
+    lanes, is_shared = target.vector_bytes // dtype.itemsize, type.kind == Kind.SHARED
+    columns = lanes * target.panel_vectors(math.ceil(type.width / lanes)) if padded else type.width
+    frames, samples = (1, 1, *sizes.leading(type))[-2:]
+    panels, positions = math.ceil(type.width / columns), band.rows if band else type.positions
+    rows, row_bytes = samples * positions, columns * dtype.itemsize
     is_spaced = not is_shared and panels > 1 and rows * row_bytes % (PAGE // 4) == 0
     spaced = frames, panels, rows + SPARE_ROWS * is_spaced, columns
-    # A transpose reads whole blocks, so up to a panel's width of rows past the last.
-    lanes = target.vector_bytes // dtype.itemsize
-    slack = WIDEST_PANEL * columns if is_shared and positions > 1 else lanes
-    size, panel = math.prod(spaced), spaced[2] * row_bytes
+    size, panel = math.prod(spaced) * dtype.itemsize, spaced[2] * row_bytes
     # A core fetches ahead of its rows, and would take a neighbour's from under it.
-    pitch = (size * dtype.itemsize // PAGE + 2) * PAGE
+    pitch = band.pitch * row_bytes if band else (size // PAGE + 2) * PAGE
     strides = (
         panels * panel * (type.kind == Kind.FRAMES),
         panel * (type.width > 1),
-        positions * row_bytes * (not is_shared),
+        positions * row_bytes * (not is_shared and not band),
         row_bytes * (positions > 1),
-        pitch * bool(threads),
+        *((0, row_bytes) if band else (pitch * bool(threads), 0)),
     )
-    others = max(0, threads - 1) * pitch // dtype.itemsize
-    return _Form(shape, spaced, size + slack + others, strides)
+    # A transpose reads whole blocks, so up to a panel's width of rows past the last.
+    slack = WIDEST_PANEL * row_bytes if is_shared and positions > 1 else target.vector_bytes
+    allocated = size + slack + max(0, threads - 1) * pitch
+    shape = frames, panels, samples, positions, columns
+    return Form(type, dtype, lanes, shape, spaced, allocated, strides)
 
 
+@dataclass(eq=False, slots=True)
 class Buffer:
-    """With `threads`, it is local: each has a copy."""
+    form: Form
+    memory: NDArray[np.uint8]  # which it lies within
+    address: int
 
-    def __init__(
-        self,
-        type: Type,
-        target: Target,
-        dtype: np.dtype[Any],
-        sizes: Sizes = ONE,
-        padded: bool = True,
-        threads: int = 0,
-    ) -> None:
-        self.type, self.form = type, _form(type, target, dtype, sizes, padded, threads)
-        _, self.panels, _, _, self.columns = self.form.shape
-        self.lanes = target.vector_bytes // dtype.itemsize
-        self.vectors = math.ceil(self.columns / self.lanes)
-        self.row_bytes = self.columns * dtype.itemsize
-        self._memory = aligned_zeros(self.form.elements, dtype)
-        self.address = address_of(self._memory)
+    @property
+    def type(self) -> Type:
+        return self.form.type
+
+    @property
+    def panels(self) -> int:
+        return self.form.panels
+
+    @property
+    def columns(self) -> int:
+        """Of a panel."""
+        return self.form.shape[-1]
+
+    @property
+    def lanes(self) -> int:
+        return self.form.lanes
+
+    @property
+    def vectors(self) -> int:
+        return math.ceil(self.columns / self.lanes)
+
+    @property
+    def itemsize(self) -> int:
+        return self.form.dtype.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * self.itemsize
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.form.shape) * self._memory.itemsize
+        return math.prod(self.form.shape) * self.itemsize
 
-    @cached_property
+    @property
     def array(self) -> NDArray[Any]:
-        shape, spaced = self.form.shape, self.form.spaced
-        rows = self._memory[: math.prod(spaced)].reshape(spaced)
-        return rows[:, :, : shape[2] * shape[3]].reshape(shape)
+        form, start = self.form, self.address - address_of(self.memory)
+        rows: NDArray[Any] = np.ndarray(form.spaced, form.dtype, self.memory, start)
+        return rows[:, :, : form.shape[2] * form.shape[3]].reshape(form.shape)
 
     def view(self, block_rows: int = 0) -> View:
         """In a kernel over a shared matrix, its blocks of `block_rows` rows stand for samples."""
@@ -185,13 +234,7 @@ class Buffer:
     def column_offsets(self, columns: NDArray[Any]) -> NDArray[Any]:
         """The bytes from the start of a row."""
         panels, places = np.divmod(columns, self.columns)
-        return panels * self.view().panel + places * self.array.itemsize  # type: ignore[no-any-return]
-
-    def moved(self, address: int) -> Buffer:
-        """The same, but its views have another address."""
-        other = copy(self)
-        other.address = address
-        return other
+        return panels * self.view().panel + places * self.itemsize  # type: ignore[no-any-return]
 
 
 class Plain:
@@ -201,7 +244,7 @@ class Plain:
     def __init__(self, buffer: Buffer, sizes: Sizes = ONE) -> None:
         kind, positions, width = buffer.type
         leading, self.shape = sizes.leading(buffer.type), sizes.plain(buffer.type)
-        self.dtype = buffer.array.dtype
+        self.dtype = buffer.form.dtype
         frames, samples = (1, 1, *leading)[-2:]
         ours = buffer.array[:frames, :, :samples].transpose(0, 2, 3, 1, 4)
         self._matrices = frames, samples, positions, width

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from copy import copy
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -36,7 +37,9 @@ def bind(binder: KernelBinder, kernels: Iterable[Kernel]) -> dict[Kernel, Bound]
     for group in alike.values():
         example = next(iter(group))
         named = enumerate(_buffer_names(binder, example))
-        imagined.buffers = {x: binder.buffers[x].moved(stand_in(slot)) for slot, x in named}
+        imagined.buffers = {
+            x: replace(binder.buffers[x], address=stand_in(slot)) for slot, x in named
+        }
         addresses = [list(map(_ADDRESS, buffers)) for buffers in group.values()]
         commands = binder.linker.copies(imagined.command(example), addresses)
         cost = binder.cost(example)
@@ -52,7 +55,8 @@ def _buffer_names(binder: KernelBinder, kernel: Kernel) -> list[Node]:
 
 def _work(binder: KernelBinder, kernel: Kernel) -> Hashable:
     """All that a binder may look at, apart from the buffers."""
-    anchor, epilogue = kernel.anchor, (kernel.type, formula_of(kernel))
+    run = binder.runs.get(kernel)
+    anchor, epilogue = kernel.anchor, (kernel.type, run and run.rows, formula_of(kernel))
     if anchor is None:
         return epilogue
     inputs = *map(_TYPE, anchor.args), *map(binder.avoided.__contains__, anchor.args)

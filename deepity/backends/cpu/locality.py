@@ -8,7 +8,7 @@ cache. The attention scores of a large batch are never all in memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from operator import attrgetter
@@ -108,6 +108,7 @@ def blocking(
     plan: Plan,
     storage: dict[Node, Node],
     local: set[Node],
+    banded: Container[Node],
     target: Target,
     threads: int,
     batch: int,
@@ -116,7 +117,7 @@ def blocking(
     found = Blocking()
     for kernels in (x for x in _stretches(plan) if x[0].type.kind == Kind.BATCH):
         used = {storage[x] for x in plan.used(kernels)}
-        sample_bytes = _bytes(x for x in used if x.type.kind != Kind.SHARED)
+        sample_bytes = _bytes(x for x in used if x.type.kind != Kind.SHARED and x not in banded)
         fitting = max(
             math.ceil(2 * target.second_cache / sample_bytes), _repaying(kernels, sample_bytes)
         )

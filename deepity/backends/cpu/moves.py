@@ -107,7 +107,7 @@ def _runs(offsets: NDArray[Any], result: Buffer) -> NDArray[Any] | None:
     each run's vector would start, and as bits, the lanes that it fills."""
     vectors = _padded(offsets, result, ABSENT).reshape(-1, result.lanes)
     lanes = np.arange(result.lanes)
-    starts, is_read = vectors - lanes * result.array.itemsize, vectors != ABSENT
+    starts, is_read = vectors - lanes * result.itemsize, vectors != ABSENT
     ends = (
         starts.min(1, where=is_read, initial=UNLIMITED),
         starts.max(1, where=is_read, initial=-UNLIMITED),
@@ -132,7 +132,7 @@ def take_runs(e: Emitter, call: Int, /, grid: Grid, x: View, runs: Int) -> None:
 
 def _upright_vectors(offsets: NDArray[Any], result: Buffer) -> NDArray[Any] | None:
     """If a take stands whole vectors on end, as a transpose does, the offset of each."""
-    (positions, width), lanes, itemsize = offsets.shape, result.lanes, result.array.itemsize
+    (positions, width), lanes, itemsize = offsets.shape, result.lanes, result.itemsize
     if positions % lanes:
         return None
     blocks = offsets.reshape(-1, lanes, width)

@@ -9,12 +9,14 @@ from enum import Enum, auto
 from itertools import groupby
 
 from deepity.backends.cpu import control
+from deepity.backends.cpu.bands import Run
 from deepity.backends.cpu.control import Gate
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
-from deepity.backends.cpu.layout import NOWHERE, Buffer
+from deepity.backends.cpu.layout import NOWHERE, Band, Buffer
 from deepity.backends.cpu.likeness import Bound, bind
-from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES, Blocking
+from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES
+from deepity.backends.cpu.placement import Placement
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
 from deepity.backends.cpu.transfers import Transfer
@@ -64,9 +66,9 @@ class Arranger:
     threads share each kernel's columns, which suits a few samples and large weights."""
 
     def __init__(
-        self, binder: KernelBinder, split_samples: bool, threaded: bool, blocking: Blocking
+        self, binder: KernelBinder, split_samples: bool, threaded: bool, placement: Placement
     ) -> None:
-        self.binder, self.blocking = binder, blocking
+        self.binder, self.placement = binder, placement
         self.closure = binder.linker.closure
         self.batch_split = Split.SAMPLES if split_samples else Split.CHUNKS
         self.threaded = threaded
@@ -79,9 +81,10 @@ class Arranger:
         prepared = set(plan.made_of(Variable | ConstantArray))
         bound = bind(self.binder, (x for x in plan.kernels if x.anchor not in avoided))
         for block in plan.blocks:
-            kernels = [
-                self._kernel(x, bound[x], x in prepared) for x in block.kernels if x in bound
-            ]
+            kernels: list[_Work] = []
+            for run, members in groupby(block.kernels, self.binder.runs.get):
+                each = [self._kernel(x, bound[x], x in prepared) for x in members if x in bound]
+                kernels += [self._in_bands(run, each)] if run else each
             work += kernels if block.loop is None else [self._loop(block, kernels)]
         work = self._with_transfers(work, transfers)
         parts = [work]
@@ -119,8 +122,16 @@ class Arranger:
             bound.cost,
             bound.buffers[:-stores],
             bound.buffers[-stores:],
-            self.blocking.blocks.get(kernel, MOST_BLOCK_SAMPLES),
+            self.placement.blocking.blocks.get(kernel, MOST_BLOCK_SAMPLES),
         )
+
+    def _in_bands(self, run: Run, work: list[_Work]) -> _Work:
+        whole, band = _Work.phase(work), Band(run.rows, self.placement.band_pitch)
+        fields = self._sequence(whole.commands), run.kernels[0].type.positions, band
+        whole.commands = [(self.closure(control.row_bands, *fields), whole.gate)]
+        whole.reads = [buffer for x in work for buffer in x.reads]
+        whole.writes = [buffer for x in work for buffer in x.writes]
+        return whole
 
     def _loop(self, block: Block, body: list[_Work]) -> _Work:
         assert block.loop

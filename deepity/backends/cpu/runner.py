@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,20 +10,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deepity.backends.cpu import dots, frequencies, locality
+from deepity.backends.cpu import bands, dots, frequencies
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
-from deepity.backends.cpu.layout import Buffer, Plain, aligned_zeros, storage_shape, unpadded
+from deepity.backends.cpu.layout import Arena, Buffer, Plain, aligned_zeros
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
+from deepity.backends.cpu.placement import place
 from deepity.backends.cpu.threads import PART_CYCLES, POOL, SHORT_CYCLES, Cost, Trials
 from deepity.backends.cpu.transfers import Transfer
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
-from deepity.compiler.plan.lifetimes import shared_storage
 from deepity.compiler.plan.plan import Plan
 from deepity.interrupts import interruptibly
-from deepity.memory import require_memory
 
 if TYPE_CHECKING:
     from deepity.backends.cpu.workspace import CPUWorkspace
@@ -69,18 +67,26 @@ class CPURunner:
         self.threads, self.writes = workspace.threads, workspace.writes
         self.jit = jit_for(workspace.target, workspace.dtype.itemsize)
         shared: dict[Node, Buffer] = {}
+        arena = Arena(workspace.target, workspace.dtype)
         for node in plan.buffers:
             if isinstance(node, Variable):
                 shared[node] = workspace.variables[node.name]
             elif node.type.kind == Kind.SHARED:
-                shared[node] = Buffer(node.type, workspace.target, workspace.dtype)
+                shared[node] = arena.buffer(arena.form(node.type))
             if isinstance(node, ConstantArray):
                 Plain(shared[node]).write(node.data.array)
         self.numbers_in, self.numbers_out = (
             [(name, shared[x].array.reshape(-1).data) for name, x in ends if x.type == SCALAR]
             for ends in (plan.program.arguments.items(), plan.results.items())
         )
-        allocate = partial(_Executable, plan, shared, self.jit, self.threads)
+        allocate = partial(
+            _Executable,
+            plan,
+            bands.fuse_rows(plan, workspace.target),
+            shared,
+            self.jit,
+            self.threads,
+        )
         self.calls = Calls(plan, allocate, _Executable.call, MOST_SIZES)
         self.updates = any(isinstance(x, Variable) for x in plan.program.assignments)
 
@@ -117,35 +123,20 @@ class _Executable:
     """A plan with its buffers allocated, for calls up to a certain size."""
 
     def __init__(
-        self, plan: Plan, shared: dict[Node, Buffer], jit: Jit, threads: int, capacity: Sizes
+        self,
+        plan: Plan,
+        runs: bands.Runs,
+        shared: dict[Node, Buffer],
+        jit: Jit,
+        threads: int,
+        capacity: Sizes,
     ) -> None:
-        self.plan, self.jit, self.threads = plan, jit, threads
-        dtype = np.dtype(f"f{jit.itemsize}")
-        narrow = unpadded(plan, jit.target.vector_bytes // jit.itemsize)
-        one_by_one = [[[kernel] for kernel in block.kernels] for block in plan.blocks]
+        self.plan, self.runs, self.jit, self.threads = plan, runs, jit, threads
         self.least_split_samples = least_split_samples(plan, shared, jit.target, threads)
         is_split = splits_samples(capacity.batch, self.least_split_samples, threads)
-        local = locality.local_buffers(plan) if is_split else set()
-        storage = shared_storage(plan, one_by_one, lambda x: (x in narrow, x in local))
-        self.blocking = locality.blocking(plan, storage, local, jit.target, threads, capacity.batch)
-        held = {x: Sizes(samples, 1) for x, samples in self.blocking.samples.items()}
-        forms = {
-            node: (node.type, jit.target, dtype, held.get(node, capacity), node not in narrow)
-            for node in storage.values()
-            if node not in shared
-        }
-        size = sum(
-            math.prod(storage_shape(*form)) * (threads if node in local else 1)
-            for node, form in forms.items()
-        )
-        recording = f", recorded over {capacity.steps:,} steps," if capacity.steps > 1 else ""
-        what = f"A batch of {capacity.batch:,} rows{recording}"
-        require_memory(what, size * jit.itemsize, "Ask for fewer at a time.")
-        owned = shared | {
-            node: Buffer(*form, threads * (node in local)) for node, form in forms.items()
-        }
-        self.buffers = {node: owned[owner] for node, owner in storage.items()}
-        self.scratch = aligned_zeros(SCRATCH_BYTES, np.dtype(np.uint8))
+        arena = Arena(jit.target, np.dtype(f"f{jit.itemsize}"))
+        self.placement = place(plan, runs, shared, arena, capacity, threads, is_split)
+        self.buffers, self.scratch = self.placement.buffers, aligned_zeros(SCRATCH_BYTES)
         self.inward, self.outward = (
             {name: Transfer(self.buffers[x], way) for name, x in ends if x.type.kind == Kind.BATCH}
             for ends, way in ((plan.program.arguments.items(), False), (plan.results.items(), True))
@@ -184,7 +175,7 @@ class _Executable:
     @cached_property
     def _costs(self) -> list[Cost]:
         """Of the kernels outside loops, and of one step of those inside."""
-        binder = KernelBinder(Linker(self.jit), self.plan, self.buffers, frozenset(), 1)
+        binder = KernelBinder(Linker(self.jit), self.plan, self.buffers, frozenset(), 1, self.runs)
         costs: list[list[Cost]] = [[], []]
         for block in self.plan.blocks:
             starting = Cost(KERNEL_CYCLES * len(block.kernels))
@@ -193,15 +184,15 @@ class _Executable:
 
     def _commands(self, batch: int, is_long: bool) -> list[Closure]:
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
-        split_samples |= batch > min(self.blocking.samples.values(), default=batch)
+        split_samples |= batch > min(self.placement.blocking.samples.values(), default=batch)
         avoided = frequencies.unrepaid(self.plan, batch)
         avoided |= self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
         if (key := (split_samples, avoided, batch == 1, is_long)) not in self.commands:
             linker = Linker(self.jit)
             binder = KernelBinder(
-                linker, self.plan, self.buffers, avoided, self.threads, batch == 1
+                linker, self.plan, self.buffers, avoided, self.threads, self.runs, batch == 1
             )
-            arranger = Arranger(binder, split_samples, self.threads > 1, self.blocking)
+            arranger = Arranger(binder, split_samples, self.threads > 1, self.placement)
             commands = arranger.program(
                 [*self.inward.values(), *self.outward.values()], cut=is_long
             )

@@ -24,7 +24,7 @@ class Left(NamedTuple):
 
 
 def left_operand(a: Buffer, b: Buffer, heads: int, transposed: bool) -> Left:
-    view, itemsize, terms = a.view(), a.array.itemsize, b.type.positions // heads
+    view, itemsize, terms = a.view(), a.itemsize, b.type.positions // heads
     head = a.type.positions // heads * view.position
     rows = np.arange(a.type.width if transposed else a.type.positions // heads)
     if transposed:

@@ -183,6 +183,7 @@ FORMULAS: dict[Op, Callable[..., Real | Int]] = {
     ew.broadcast: lambda e, x: x,
     ew.stop_gradient: lambda e, x: x,
     ew.where: lambda e, c, a, b: c.differs(0).select(a, b),
+    ew.causal: lambda e, x, query, key: x + (query < key).select(e.vector(ew.HIDDEN), 0),
     ew.negative: lambda e, x: -x,
     ew.add: lambda e, a, b: a + b,
     ew.subtract: lambda e, a, b: a - b,

@@ -44,7 +44,7 @@ class Rooms:
 
     def of_size(self, size: int) -> tuple[NDArray[np.uint8], int]:
         if self.threads * size > len(self.memory):
-            self.memory = aligned_zeros(self.threads * size, np.dtype(np.uint8))
+            self.memory = aligned_zeros(self.threads * size)
         return self.memory, len(self.memory) // self.threads
 
 
@@ -85,7 +85,7 @@ def tiling(form: Form, x: Buffer, weights: Buffer, rooms: Rooms) -> Tiling:
         *(*apart, patch_bytes, table(patches * patch_bytes, patches * weights.row_bytes)),
         starts_of(form.is_needed.sum(axis=-1)),
         table(frequency * apart[0] + x_phase * phase_bytes, blocks, x.type.width),
-        aligned_zeros(x.columns, x.array.dtype),
+        aligned_zeros(x.row_bytes),
         *rooms.of_size(-(-room // CACHE_LINE) * CACHE_LINE),
     )
 

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from deepity.backends.base import Backend, Runner, Workspace
 from deepity.backends.cpu import frequencies, integers, locality
-from deepity.backends.cpu.layout import Buffer, Plain
+from deepity.backends.cpu.layout import Arena, Buffer, Plain
 from deepity.backends.cpu.runner import Counter, CPURunner
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import MAX_THREADS, default_threads
-from deepity.compiler.ir.node import Kind, Node, Type
+from deepity.compiler.ir.node import Kind, Node
 from deepity.compiler.ir.program import Program
 from deepity.compiler.pipeline import planned
 from deepity.compiler.trace.tensor import Shape, matrix_type
@@ -47,17 +47,17 @@ class CPUWorkspace(Workspace):
         self.threads = threads
         self.low_precision = dtype == "mixed" and integers.has_integer_products(target)
         self.variables: dict[str, Buffer] = {}
-        self.writes = Counter()
+        self.writes, self._arena = Counter(), Arena(target, self.dtype)
 
     def may_round(self, product: Node) -> bool:
         return integers.repays_packing(product) and not frequencies.suits(product)
 
     def create(self, name: str, shape: Shape) -> None:
-        self.variables[name] = Buffer(matrix_type(Kind.SHARED, shape), self.target, self.dtype)
+        self.variables[name] = self._arena.buffer(self._arena.form(matrix_type(Kind.SHARED, shape)))
 
     def store(self, name: str, matrix: NDArray[Any]) -> None:
         if name not in self.variables:
-            self.variables[name] = Buffer(Type(Kind.SHARED, *matrix.shape), self.target, self.dtype)
+            self.create(name, matrix.shape[::-1])
         self.writes.count += 1
         Plain(self.variables[name]).write(matrix)
 

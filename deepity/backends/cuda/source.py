@@ -64,6 +64,7 @@ EXPRESSIONS: dict[Op, str] = {
     ew.greater_equal: "{0} >= {1}",
     ew.equal: "{0} == {1}",
     ew.where: "{0} != 0 ? {1} : {2}",
+    ew.causal: f"{{1}} < {{2}} ? {{0}} + real({ew.HIDDEN}) : {{0}}",
 }
 
 _EPILOGUE = """

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from deepity.compiler.trace.tensor import Operand, Tensor
 
 SLOW, TRANSCENDENTAL = 8, 10  # times the cost of an addition
+HIDDEN = -1e30  # a score that gets no attention. It is finite, so that its changes are too.
 
 
 class Moved(NamedTuple):
@@ -232,6 +233,11 @@ larger = _operator(
 )
 smaller = _operator(
     "smaller", lambda g, y, a, b: _to_one(g, a < b), change=_smaller_change, variant_of=minimum
+)
+
+# A score, plus HIDDEN if its query's position is before its key's. As one op, it needs no mask.
+causal = _operator(
+    "causal", lambda g, y, x, query, key: (g, None, None), 3, change=lambda y, x, *_: x.by
 )
 
 greater = _operator("greater")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import variable
-from deepity.compiler.trace.composites import traced_once
+from deepity.compiler.trace.composites import InPlace
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.optimizers.methods import Adam, AdamW, Optimizer
 
@@ -30,7 +30,7 @@ class Scales(NamedTuple):
 
 def optimizer_step(
     optimizer: Optimizer,
-    current: Mapping[str, Tensor],
+    current: Mapping[str, Tensor] | None,
     gradients: Mapping[str, Tensor],
     rates: Mapping[str, Tensor],
     decay: Mapping[str, float],
@@ -41,11 +41,12 @@ def optimizer_step(
     """The new value of every variable that one step changes, by name, unless `allowed` is 0.
 
     `current` holds any that this program has already changed. The optimiser's own are named
-    "scope/slot/key" and "scope/counter/key".
+    "scope/slot/key" and "scope/counter/key". If `current` is None, this is the program's only step,
+    and it may change those in place and leave them out.
     """
 
     def value(name: str, dims: tuple[int, ...] = ()) -> Tensor:
-        return current[name] if name in current else variable(name, dims)
+        return current[name] if current and name in current else variable(name, dims)
 
     changed: Tensors = {}
     counters, is_same_regime = optimizer.counters, None
@@ -53,13 +54,17 @@ def optimizer_step(
         regime = value(REGIME) if scales.regime is None else scales.regime
         changed[REGIME] = ops.where(allowed, regime, value(REGIME))
         counters, is_same_regime = (*counters, "scale"), regime == value(REGIME)
-    step = traced_once(partial(_step, optimizer))
+    in_place = InPlace(partial(_step, optimizer), scope)
     for key, gradient in gradients.items():
-        state = {x: value(f"{scope}/{x}/{key}") for x in counters}
-        state |= {x: value(f"{scope}/{x}/{key}", gradient.dims) for x in optimizer.slots}
+        shapes = dict.fromkeys(counters, ()) | dict.fromkeys(optimizer.slots, gradient.dims)
         size = scales.sizes.get(key, 1.0) if scales else 1.0
         own = value(key, gradient.dims), gradient, rates[key], decay.get(key, 0.0), size
-        for name, x in step(allowed, is_same_regime, *own, **state).items():
+        args = allowed, is_same_regime, *own
+        if current is None and (moved := in_place(key, shapes, *args)) is not None:
+            changed[key] = moved
+            continue
+        state = {x: value(f"{scope}/{x}/{key}", dims) for x, dims in shapes.items()}
+        for name, x in _step(optimizer, *args, **state).items():
             changed[key if name is None else f"{scope}/{name}/{key}"] = x
     return changed
 

@@ -148,7 +148,7 @@ class Model(ABC, Generic[OptionsT]):
     def optimized(
         self,
         gradients: Mapping[str, Tensor],
-        current: Mapping[str, Tensor] = {},
+        current: Mapping[str, Tensor] | None,
         scales: Scales | None = None,
         allowed: Tensor | float = 1.0,
     ) -> Tensors:
@@ -199,7 +199,7 @@ class Model(ABC, Generic[OptionsT]):
             Scales(sizes, statistics.get("regime")) if sizes or "regime" in statistics else None
         )
         tracked = changed_if(allowed, self.tracked(statistics))
-        return self.optimized(gradients, {}, scales, allowed) | tracked
+        return self.optimized(gradients, None, scales, allowed) | tracked
 
     def tracked(self, statistics: Mapping[str, Tensor]) -> Tensors:
         """The variables that follow a step's statistics: the buffers, and any of the rule's."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import count
+from typing import NamedTuple
 
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real, Word
@@ -11,7 +13,7 @@ from deepity.backends.cpu.layout import View, When
 from deepity.backends.cpu.vector_math import FORMULAS, evaluate
 from deepity.compiler.ir.node import Constant, Kind, Node, Op, Type
 from deepity.compiler.plan.fusion import Kernel
-from deepity.compiler.trace.composites import Composite, Part
+from deepity.compiler.trace.composites import Composite
 from deepity.compiler.trace.elementwise import Elementwise
 
 _ACCESSES = ("each", "each_row", "each_column", "once")
@@ -48,6 +50,29 @@ def formula_of(kernel: Kernel) -> Formula:
         numbers[node] = len(lines)
         lines.append((node.op, tuple(map(number, node.args))))
     return Formula(tuple(lines), tuple(map(number, kernel.stores.values())))
+
+
+def expanded(formula: Formula, type: Type) -> Formula:
+    """With each composite's own lines. What those read and write follows the kernel's own."""
+    lines: list[tuple[Op | str, tuple[float, ...]]] = []
+    reads = count(sum(op in _ACCESSES for op, _ in formula.lines))
+    numbers: list[int] = []
+    written: list[int] = []
+
+    def add(op: Op | str, *args: float) -> int:
+        lines.append((op, args))
+        return len(lines) - 1
+
+    for op, args in formula.lines:
+        given = args if isinstance(op, str) else [numbers[int(x)] for x in args]
+        if isinstance(op, Composite):
+            own = [add(_access(x.type, type), next(reads)) for x in op.reads]
+            value, *others = op.values([*map(int, given), *own], partial(add, "constant"), add)
+            numbers.append(value)
+            written += others
+        else:
+            numbers.append(add(op, *given))
+    return Formula(tuple(lines), (*(numbers[x] for x in formula.stored), *written))
 
 
 def _access(operand: Type, result: Type) -> str:
@@ -89,14 +114,14 @@ def epilogue(
     e.use_registers(registers)
     when = _when(e, moment)
     operands = sum(op in _ACCESSES for op, _ in formula.lines)
-    count = operands + len(formula.stored)
+    total = operands + len(formula.stored)
     if is_hot:
-        addresses = [_view(e, views, n).now(when, panel, sample, position) for n in range(count)]
+        addresses = [_view(e, views, n).now(when, panel, sample, position) for n in range(total)]
     else:  # written out, these would be most of the code to compile
-        found = e.words_on_stack(count)
-        e.invoke(finder, moment, panel, sample, position, views, count, found)
-        addresses = [e.load_word(found, number) for number in range(count)]
-    values: dict[int, Any] = {}  # a composite has several
+        found = e.words_on_stack(total)
+        e.invoke(finder, moment, panel, sample, position, views, total, found)
+        addresses = [e.load_word(found, number) for number in range(total)]
+    values: dict[int, Real] = {}
 
     # What is the same for the whole chunk is loaded first.
     for number, (op, args) in enumerate(formula.lines):
@@ -107,10 +132,7 @@ def epilogue(
         elif op == "once":
             values[number] = e.splat(e.load_scalar(addresses[int(args[0])]))
 
-    def apply(op: Op, *args: Real) -> Real:
-        return evaluate(e, op if op in FORMULAS else op.base, *args)
-
-    def value(op: Op | str, args: tuple[float, ...], row: Int, column: Int, offset: Int) -> Any:
+    def value(op: Op | str, args: tuple[float, ...], row: Int, column: Int, offset: Int) -> Real:
         match op:
             case "anchor":
                 return e.load(scratch, offset)
@@ -123,11 +145,8 @@ def epilogue(
                 return e.load(sources[int(args[0])], column)
             case "each_row":
                 return e.splat(e.load_scalar(sources[int(args[0])], row * e.target.vector_bytes))
-        given = [values[int(arg)] for arg in args]
-        if isinstance(op, Composite):
-            return op.values(given, e.vector, apply)
         assert isinstance(op, Op)
-        return given[0][op.index] if isinstance(op, Part) else apply(op, *given)
+        return evaluate(e, op if op in FORMULAS else op.base, *(values[int(x)] for x in args))
 
     def finish(row: Int, column: Int, offset: Int) -> None:
         for number, (op, args) in enumerate(formula.lines):
@@ -158,12 +177,12 @@ def find_addresses(
     sample: Int,
     position: Int,
     views: Int,
-    count: Int,
+    total: Int,
     found: Int,
     /,
 ) -> None:
     when = _when(e, moment)
-    with e.loop(0, count) as index:
+    with e.loop(0, total) as index:
         e.store(_view(e, views, index).now(when, panel, sample, position), found, index * WORD)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
@@ -26,7 +25,7 @@ from deepity.backends.cpu import (
 from deepity.backends.cpu.bands import Runs
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Frames, Grid
 from deepity.backends.cpu.jit import Closure, Linker, Record
-from deepity.backends.cpu.layout import NOWHERE, Buffer
+from deepity.backends.cpu.layout import NOWHERE, Buffer, Buffers
 from deepity.backends.cpu.threads import Cost
 from deepity.backends.cpu.tiles import one_row, tiles
 from deepity.compiler.ir.node import Kind, Node, Op
@@ -51,7 +50,7 @@ class KernelBinder:
         self,
         linker: Linker,
         plan: Plan,
-        buffers: Mapping[Node, Buffer],
+        buffers: Buffers,
         avoided: frozenset[Node],
         threads: int,
         runs: Runs,
@@ -303,13 +302,14 @@ class KernelBinder:
         )
 
     def _epilogue(self, kernel: Kernel, block_rows: int) -> Closure:
-        buffers = *map(self.buffer, kernel.operands), *map(self.buffers.__getitem__, kernel.stores)
+        reads, writes = kernel.owned
+        names = *self.plan.homes(kernel.operands), *reads, *kernel.stores, *writes
         return self.linker.closure(
             elementwise.epilogue,
             self._result(kernel).row_bytes,
-            Record([x.view(block_rows) for x in buffers]),
+            Record([self.buffers[x].view(block_rows) for x in names]),
             self.linker.closure(elementwise.find_addresses),
-            formula=elementwise.formula_of(kernel),
+            formula=elementwise.expanded(elementwise.formula_of(kernel), kernel.type),
             registers=self._registers(kernel),
             is_hot=bool(kernel.anchor and (kernel.anchor.loop or kernel.op is st.outer)),
         )

@@ -11,7 +11,7 @@ import ctypes
 import itertools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -235,6 +235,10 @@ class Buffer:
         """The bytes from the start of a row."""
         panels, places = np.divmod(columns, self.columns)
         return panels * self.view().panel + places * self.itemsize  # type: ignore[no-any-return]
+
+
+# By the node that names each, or the name of what an op keeps for itself.
+Buffers = Mapping[Any, Buffer]
 
 
 class Plain:

@@ -14,7 +14,6 @@ from deepity.backends.cpu.jit import stand_in
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer
 from deepity.backends.cpu.threads import Cost
-from deepity.compiler.ir.node import Node
 from deepity.compiler.plan.fusion import Kernel
 
 _TYPE, _FORM, _ADDRESS = map(attrgetter, ("type", "form", "address"))
@@ -23,34 +22,37 @@ _TYPE, _FORM, _ADDRESS = map(attrgetter, ("type", "form", "address"))
 class Bound(NamedTuple):
     command: int  # its address
     cost: Cost
-    buffers: list[Buffer]  # those that it reads, and then those that it stores in
+    reads: list[Buffer]
+    writes: list[Buffer]
 
 
 def bind(binder: KernelBinder, kernels: Iterable[Kernel]) -> dict[Kernel, Bound]:
     alike: dict[Hashable, dict[Kernel, list[Buffer]]] = {}
     for kernel in kernels:
-        names = _buffer_names(binder, kernel)
+        reads, writes = _buffer_names(binder, kernel)
+        names = reads + writes
         buffers = list(map(binder.buffers.__getitem__, names))
         places = tuple(map(names.index, names)), tuple(map(_FORM, buffers))
         alike.setdefault((places, _work(binder, kernel)), {})[kernel] = buffers
     bound, imagined = {}, copy(binder)
     for group in alike.values():
         example = next(iter(group))
-        named = enumerate(_buffer_names(binder, example))
-        imagined.buffers = {
-            x: replace(binder.buffers[x], address=stand_in(slot)) for slot, x in named
-        }
+        reads, writes = _buffer_names(binder, example)
+        named = enumerate(reads + writes)
+        imagined.buffers = {x: replace(binder.buffers[x], address=stand_in(n)) for n, x in named}
         addresses = [list(map(_ADDRESS, buffers)) for buffers in group.values()]
         commands = binder.linker.copies(imagined.command(example), addresses)
-        cost = binder.cost(example)
+        cost, read = binder.cost(example), len(reads)
         for (kernel, buffers), command in zip(group.items(), commands, strict=True):
-            bound[kernel] = Bound(command, cost, buffers)
+            bound[kernel] = Bound(command, cost, buffers[:read], buffers[read:])
     return bound
 
 
-def _buffer_names(binder: KernelBinder, kernel: Kernel) -> list[Node]:
+def _buffer_names(binder: KernelBinder, kernel: Kernel) -> tuple[list[Hashable], list[Hashable]]:
+    """Of those that it reads, and of those that it writes."""
     reads = list(map(binder.original, kernel.reads)) if binder.avoided else kernel.reads
-    return [*binder.plan.homes(reads), *kernel.stores]
+    own_reads, own_writes = kernel.owned
+    return [*binder.plan.homes(reads), *own_reads], [*kernel.stores, *own_writes]
 
 
 def _work(binder: KernelBinder, kernel: Kernel) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import groupby
@@ -13,14 +13,14 @@ from deepity.backends.cpu.bands import Run
 from deepity.backends.cpu.control import Gate
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
-from deepity.backends.cpu.layout import NOWHERE, Band, Buffer
+from deepity.backends.cpu.layout import NOWHERE, Band, Buffer, Buffers
 from deepity.backends.cpu.likeness import Bound, bind
 from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES
 from deepity.backends.cpu.placement import Placement
 from deepity.backends.cpu.target import Target
 from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
 from deepity.backends.cpu.transfers import Transfer
-from deepity.compiler.ir.node import ConstantArray, Kind, Node, Variable
+from deepity.compiler.ir.node import ConstantArray, Kind, Variable
 from deepity.compiler.plan.fusion import Kernel
 from deepity.compiler.plan.hazards import levels
 from deepity.compiler.plan.plan import Block, Plan
@@ -89,7 +89,9 @@ class Arranger:
         work = self._with_transfers(work, transfers)
         parts = [work]
         if cut:
-            variables = {x for node, x in self.binder.buffers.items() if isinstance(node, Variable)}
+            named = self.binder.buffers.items()
+            lasting = plan.program.variables
+            variables = {x for name, x in named if isinstance(name, Variable) or name in lasting}
             update = next((i for i, x in enumerate(work) if variables & {*x.writes}), len(work))
             parts = [work[:update], work[update:]]
         return [self.closure(enter, self._in_phases(part)) for part in parts]
@@ -115,13 +117,12 @@ class Arranger:
 
     def _kernel(self, kernel: Kernel, bound: Bound, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))
-        stores = len(kernel.stores)
         return _Work(
             [(bound.command, gate)],
             self.batch_split if kernel.type.kind == Kind.BATCH else Split.CHUNKS,
             bound.cost,
-            bound.buffers[:-stores],
-            bound.buffers[-stores:],
+            bound.reads,
+            bound.writes,
             self.placement.blocking.blocks.get(kernel, MOST_BLOCK_SAMPLES),
         )
 
@@ -186,9 +187,7 @@ def splits_samples(batch: int, least: int, threads: int) -> bool:
     return batch >= least and batch >= LEAST_BUSY * threads * math.ceil(batch / threads)
 
 
-def least_split_samples(
-    plan: Plan, buffers: Mapping[Node, Buffer], target: Target, threads: int
-) -> int:
+def least_split_samples(plan: Plan, buffers: Buffers, target: Target, threads: int) -> int:
     """The batch from which threads divide the samples, and not each product's columns."""
     divisible: set[Buffer] = set()
     whole: set[Buffer] = set()

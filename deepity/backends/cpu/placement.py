@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from deepity.backends.cpu import bands, locality
-from deepity.backends.cpu.layout import SPARE_ROWS, Arena, Band, Buffer, Form, unpadded
+from deepity.backends.cpu.layout import SPARE_ROWS, Arena, Band, Buffers, Form, unpadded
 from deepity.backends.sizes import Sizes
 from deepity.compiler.ir.node import Node
 from deepity.compiler.plan.lifetimes import shared_storage
@@ -17,7 +16,7 @@ BAND_GAP = 256  # rows, since a core fetches ahead of its own and would take a n
 
 
 class Placement(NamedTuple):
-    buffers: dict[Node, Buffer]
+    buffers: Buffers
     blocking: locality.Blocking
     band_pitch: int
 
@@ -25,7 +24,7 @@ class Placement(NamedTuple):
 def place(
     plan: Plan,
     runs: bands.Runs,
-    shared: Mapping[Node, Buffer],
+    shared: Buffers,
     arena: Arena,
     capacity: Sizes,
     threads: int,
@@ -56,4 +55,6 @@ def place(
         "Ask for fewer at a time.",
     )
     owned = {**shared, **{x: arena.buffer(form) for x, form in forms.items()}}
-    return Placement({x: owned[owner] for x, owner in storage.items()}, blocking, pitch)
+    return Placement(
+        owned | {x: owned[y] for x, y in storage.items() if x is not y}, blocking, pitch
+    )

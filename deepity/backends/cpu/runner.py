@@ -14,7 +14,7 @@ from deepity.backends.cpu import bands, dots, frequencies
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
 from deepity.backends.cpu.kernels import KernelBinder
-from deepity.backends.cpu.layout import Arena, Buffer, Plain, aligned_zeros
+from deepity.backends.cpu.layout import Arena, Buffer, Buffers, Plain, aligned_zeros
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
 from deepity.backends.cpu.placement import place
 from deepity.backends.cpu.threads import PART_CYCLES, POOL, SHORT_CYCLES, Cost, Trials
@@ -66,8 +66,11 @@ class CPURunner:
     def __init__(self, workspace: CPUWorkspace, plan: Plan) -> None:
         self.threads, self.writes = workspace.threads, workspace.writes
         self.jit = jit_for(workspace.target, workspace.dtype.itemsize)
-        shared: dict[Node, Buffer] = {}
         arena = Arena(workspace.target, workspace.dtype)
+        shared: dict[Node | str, Buffer] = {
+            name: arena.buffer(arena.form(x.type)) if x.dims is None else workspace.variables[name]
+            for name, x in plan.program.owned.items()
+        }
         for node in plan.buffers:
             if isinstance(node, Variable):
                 shared[node] = workspace.variables[node.name]
@@ -126,7 +129,7 @@ class _Executable:
         self,
         plan: Plan,
         runs: bands.Runs,
-        shared: dict[Node, Buffer],
+        shared: Buffers,
         jit: Jit,
         threads: int,
         capacity: Sizes,

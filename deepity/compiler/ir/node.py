@@ -34,12 +34,23 @@ class Type(NamedTuple):
 
 SCALAR = Type(Kind.SHARED, 1, 1)
 
-Attribute: TypeAlias = Window | Table | Blocks | Type | None
+Attribute: TypeAlias = Window | Table | Blocks | Type | str | None
 N = TypeVar("N", bound="Node")
 
 _serials = itertools.count()
 _traced: ContextVar[dict[Any, Any]] = ContextVar("traced")
 _pauses: list[bool] = []
+
+
+class Own(NamedTuple):
+    """A variable that an op keeps for itself. Without `dims`, it only passes a value on."""
+
+    prefix: str
+    type: Type
+    dims: tuple[int, ...] | None
+
+    def name(self, node: Node) -> str:
+        return f"{self.prefix}{node.attr}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +67,10 @@ class Op:
     variant_of: Op | None = None  # it has that op's value, so back ends need know only that one
     cost: int = 1  # of an elementwise op, in additions
     size: int = 1  # the primitive ops that it stands for
+    reads: tuple[Own, ...] = ()  # see `trace.composites`
+    writes: tuple[Own, ...] = ()
 
     is_elementwise: ClassVar[bool] = False
-    is_composite: ClassVar[bool] = False  # it has several values: see `trace.composites`
 
     @cached_property
     def base(self) -> Op:

@@ -17,6 +17,7 @@ from deepity.compiler.ir.node import (
     Frame,
     Loop,
     Node,
+    Own,
     Record,
     Variable,
     walk,
@@ -83,7 +84,14 @@ class Program:
 
     @cached_property
     def variables(self) -> dict[str, tuple[int, ...]]:
-        return {x.name: x.dims for x in self.nodes if type(x) is Variable}
+        named = {x.name: x.dims for x in self.nodes if type(x) is Variable}
+        return named | {name: x.dims for name, x in self.owned.items() if x.dims is not None}
+
+    @cached_property
+    def owned(self) -> dict[str, Own]:
+        """What its ops keep for themselves."""
+        keeping = (x for x in self.nodes if type(x.attr) is str)
+        return {own.name(x): own for x in keeping for own in (*x.op.reads, *x.op.writes)}
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -105,9 +113,6 @@ class Program:
                 read = (arg for node in body.nodes() for arg in node.args)
                 hoisted = [x for x in (*body.roots, *read) if not x.loop]
                 nodes = ordered([*body.initial.values(), *hoisted])
-                # A composite's values all come from one kernel, even those that are needed later.
-                if whole := {node for node in nodes if node.op.is_composite}:
-                    nodes += ordered(x for x in self.nodes if not whole.isdisjoint(x.args))
                 stages.append(Stage(nodes, body.initial))
                 stages.append(Stage(ordered(body.roots), each_step, loop, body.running))
         return [*stages, Stage(ordered(self.assignments.values()), self.assignments)]

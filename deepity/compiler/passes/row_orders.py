@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
+from typing import cast
 
 from deepity.compiler.ir.node import Kind, Node, Variable, walk
 from deepity.compiler.ir.program import Program
 from deepity.compiler.ir.tables import Table
-from deepity.compiler.passes.rewriting import rewritten, substituted
+from deepity.compiler.passes.rewriting import rewritten, substituted, with_replaced
 from deepity.compiler.trace.algebra import rebuild
 from deepity.compiler.trace.structured import sum_pool
 from deepity.compiler.trace.tensor import Shape
@@ -39,6 +40,17 @@ def stored_in_order(program: Program, orders: RowOrders) -> Program:
     undoing = {dims: order.inverse(order.outputs) for dims, order in orders.items()}
     stored = [x for x in program.nodes if isinstance(x, Variable) and x.dims in orders]
     program = substituted(program, {x: sum_pool(x, by=undoing[x.dims]) for x in stored})
+
+    def order_of(node: Node) -> Shape | None:
+        return next((x.dims for x in node.op.writes if x.dims in orders), None)
+
+    def in_place(node: Node, *args: Node) -> Node:
+        """An op's own variables are in that order already."""
+        dims = cast(Shape, order_of(node))
+        moved = (sum_pool(x, by=orders[dims]) if x.type.positions > 1 else x for x in args)
+        return sum_pool(rebuild(node, tuple(moved)), by=undoing[dims])
+
+    program = with_replaced(program, lambda node: order_of(node) is not None, in_place)
     updates = program.assignments
     ordered = {x: sum_pool(updates[x], by=orders[x.dims]) for x in stored if x in updates}
     return replace(program, assignments=updates | ordered)
@@ -56,7 +68,7 @@ def cancel_reorders(program: Program) -> Program:
             return x
         if _reorders(x) and x.attr == undoing(order):
             return x.args[0]
-        if x.op.is_elementwise and not x.loop:
+        if x.op.is_elementwise and not (x.loop or x.op.writes):
             return rebuild(x, tuple([in_order(arg, order) for arg in x.args]))
         return sum_pool(x, by=order)
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 from deepity.compiler.ir.node import SCALAR, Immediate, Kind, Node, Op, Type, walk
-from deepity.compiler.trace.composites import Part
 from deepity.compiler.trace.elementwise import add
 
 # Each weight has a few numbers of its own. In one kernel, their code would grow with the network.
@@ -79,6 +78,14 @@ class Kernel:
         reads = [*self.anchor.args, *self.operands] if self.anchor else self.operands
         return [*reads, self.at_rest] if self.at_rest else reads
 
+    @property
+    def owned(self) -> tuple[list[str], list[str]]:
+        """The names of what its ops keep for themselves: those read, and those written."""
+        if self.type.kind != Kind.SHARED:
+            return [], []
+        reads = [own.name(x) for x in self.nodes for own in x.op.reads]
+        return reads, [own.name(x) for x in self.nodes for own in x.op.writes]
+
 
 def fuse(nodes: list[Node], kept: set[Node]) -> list[Kernel]:
     """Kernels that compute `nodes`, in a valid order. Those in `kept` are used elsewhere too."""
@@ -110,9 +117,6 @@ class _Fusion:
         if not node.op.is_elementwise:
             self.placed[node] = len(self.kernels)
             self.kernels.append(Kernel(node.type, node))
-        elif type(node.op) is Part:
-            self.placed[node] = self.placed[node.args[0]]
-            self.kernels[self.placed[node]].nodes.append(node)
         else:
             self._add_elementwise(node)
 
@@ -129,7 +133,7 @@ class _Fusion:
                 saves_a_store |= maker == newest and arg not in self.shared
             if maker > latest:
                 latest = maker
-        is_due = saves_a_store or node in self.needed or node.op.is_composite
+        is_due = saves_a_store or node in self.needed or bool(node.op.writes)
         # Each term of a long sum is added where it is made, so that like terms have like kernels.
         if not is_due and node.op is add is self.first_user[node].op:
             is_due = latest == newest if node.loop else latest >= 0

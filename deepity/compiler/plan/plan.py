@@ -87,7 +87,8 @@ class Plan:
                 if not (x in known or (isinstance(x, given) and x.type.kind == Kind.SHARED)):
                     break
             else:
-                if all(buffer is value for buffer, value in kernel.stores.items()):
+                assigns = any(buffer is not value for buffer, value in kernel.stores.items())
+                if not (assigns or any(x.op.writes for x in kernel.nodes)):
                     kernels.append(kernel)
                     known.update(kernel.stores)
         return kernels

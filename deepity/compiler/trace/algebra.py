@@ -76,7 +76,7 @@ def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op is ew.broadcast:
             return broadcast(args[0], node.type)
         return elementwise(node.op, *args)
-    if node.op.is_elementwise:  # a composite, or its part
+    if node.op.is_elementwise:  # a composite
         return intern(Node, node.op, args, node.attr)
     return structured(node.op, args, node.attr)
 

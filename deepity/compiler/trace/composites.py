@@ -1,39 +1,52 @@
 """Elementwise code that is traced once and used many times, as an optimiser's step is.
 
-Each use is one node for each type of value that the code computes, and one for each result. So
-whatever handles a program has a few nodes to visit for a weight, and not the optimiser's dozens.
+Each use is two nodes, one for its scalars and one for its arrays. They keep their own variables,
+so whatever handles a program has neither those nor the code's dozens of ops to visit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from deepity.compiler.ir.node import Constant, Node, Op, Placeholder, Type, intern, users_of, walk
-from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.compiler.ir.node import (
+    SCALAR,
+    Constant,
+    Kind,
+    Node,
+    Op,
+    Own,
+    Placeholder,
+    intern,
+    users_of,
+    walk,
+)
+from deepity.compiler.trace.elementwise import broadcast
+from deepity.compiler.trace.tensor import Shape, Tensor, matrix_type
 
-K = TypeVar("K")
 V = TypeVar("V")
 
-# A constant, or an op and the numbers of its arguments. A composite's own are numbered first.
+# A constant, or an op and the numbers of its arguments. What a composite reads is numbered first.
 Line = float | tuple[Op, tuple[int, ...]]
+# From arguments and then named state, to a result under None and the state's new values.
+Step = Callable[..., Mapping[str | None, Tensor]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Composite(Op):
-    """Its node's attribute is its type. It has several values, which only a `Part` can read."""
+    """Its node's attribute is the key that ends its variables' names."""
 
     lines: tuple[Line, ...] = ()
     results: tuple[int, ...] = ()
 
-    is_elementwise = is_composite = True
+    is_elementwise = True
 
     def values(
-        self, args: Sequence[V], constant: Callable[[float], V], apply: Callable[..., V]
+        self, given: Sequence[V], constant: Callable[[float], V], apply: Callable[..., V]
     ) -> list[V]:
-        values = list(args)
+        """Its value and what it `writes`, from its arguments and what it `reads`."""
+        values = list(given)
         for line in self.lines:
             if isinstance(line, tuple):
                 values.append(apply(line[0], *[values[number] for number in line[1]]))
@@ -42,100 +55,92 @@ class Composite(Op):
         return [values[number] for number in self.results]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Part(Op):
-    index: int = 0
-
-    is_elementwise = True
-
-
-class _Call(NamedTuple):
-    op: Composite
-    type: Type
-    args: list[Node]
-    results: list[Node]
-
-
 class _Template(NamedTuple):
     operands: list[Node]
-    calls: list[_Call]
-    results: dict[Any, Tensor]
+    calls: list[tuple[Composite, list[Node], Node]]  # each with its arguments and its value
+    dims: Shape
 
 
-def traced_once(function: Callable[..., dict[K, Tensor]]) -> Callable[..., dict[K, Tensor]]:
-    """For use within one trace. `function` is traced for each set of shapes and of arguments that
-    are not tensors. It is simply called if its code is not all elementwise, and in a loop, whose
-    passes need to see each op."""
-    templates: dict[Any, _Template | None] = {}
+class InPlace:
+    """For use within one trace, in which nothing else may use the variables "scope/name/key"."""
 
-    def call(*args: Any, **named: Tensor) -> dict[K, Tensor]:
-        given = *args, *named.values()
-        key = *named, *[(x.dims, x.kind) if type(x) is Tensor else x for x in given]
-        if key not in templates:
-            templates[key] = _template(function, args, named)
-        template, nodes = templates[key], [x.node for x in given if type(x) is Tensor]
+    def __init__(self, step: Step, scope: str) -> None:
+        self.step, self.scope = step, scope
+        self._templates: dict[Any, _Template | None] = {}
+
+    def __call__(self, key: str, state: Mapping[str, Shape], *args: Any) -> Tensor | None:
+        """The step's result, in computing which the program replaces its `state`. It is None if
+        the code is not all elementwise, and in a loop, whose passes need to see each op."""
+        kinds = *state.items(), *[(x.dims, x.kind) if type(x) is Tensor else x for x in args]
+        if kinds not in self._templates:
+            self._templates[kinds] = self._template(state, args)
+        template, nodes = self._templates[kinds], [x.node for x in args if type(x) is Tensor]
         if template is None or any(node.loop for node in nodes):
-            return function(*args, **named)
+            return None
         new = dict(zip(template.operands, nodes, strict=True))
-        for op, result_type, operands, results in template.calls:
-            whole = (intern(Node, op, tuple(map(new.get, operands, operands)), result_type),)
-            for index, result in enumerate(results):
-                new[result] = intern(Node, _part(index), whole, None)
-        return {k: Tensor(new.get(x.stored, x.stored), x.dims) for k, x in template.results.items()}
+        for op, operands, value in template.calls:
+            new[value] = intern(Node, op, tuple(map(new.get, operands, operands)), key)
+        return Tensor(new[value], template.dims)
 
-    return call
+    def _template(self, state: Mapping[str, Shape], args: Sequence[Any]) -> _Template | None:
+        given = [Tensor(Placeholder(x.node.type), x.dims) if type(x) is Tensor else x for x in args]
+        own = {
+            name: Own(f"{self.scope}/{name}/", matrix_type(Kind.SHARED, dims), dims)
+            for name, dims in state.items()
+        }
+        unknowns = {name: Placeholder(x.type) for name, x in own.items()}
+        # Only a copy of a counter is read, since the scalars are replaced first.
+        old = {name: Tensor(_copy(x), state[name]) for name, x in unknowns.items()}
+        found = dict(self.step(*given, **old))
+        result = found.pop(None)
+        if any(state.get(str(name)) != x.dims for name, x in found.items()):
+            return None
+        writes, value = {_copy(x.node): own[str(n)] for n, x in found.items()}, _copy(result.node)
+        nodes = [x for x in walk([*writes, value]) if x.args]
+        if not all(x.op.is_elementwise and x.type in (SCALAR, value.type) for x in nodes):
+            return None
+        operands = [x.node for x in given if type(x) is Tensor]
+        reads: dict[Node, Own] = {unknowns[name]: x for name, x in own.items()}
+        return _Template(operands, self._calls(nodes, reads, writes, operands), result.dims)
 
-
-def _template(
-    function: Callable[..., dict[K, Tensor]], given: Sequence[Any], named: Tensors
-) -> _Template | None:
-    operands: list[Node] = []
-
-    def unknown(x: Any) -> Any:
-        if type(x) is not Tensor:
-            return x
-        operands.append(Placeholder(x.node.type))
-        return Tensor(operands[-1], x.dims)
-
-    args = list(map(unknown, given))
-    found = function(*args, **{name: unknown(x) for name, x in named.items()})
-    results = {key: Tensor(x.node, x.dims) for key, x in found.items()}
-    wanted = [x.stored for x in results.values()]
-    if not all(node.op.is_elementwise for node in walk(wanted) if node.args):
-        return None
-    return _Template(operands, _calls(wanted), results)
-
-
-def _calls(wanted: list[Node]) -> list[_Call]:
-    nodes = [node for node in walk(wanted) if node.args]
-    users, calls = users_of(nodes), []
-    # An elementwise op's type is at least that of each argument, so this order is valid.
-    for type in sorted({node.type for node in nodes}):
-        own = [node for node in nodes if node.type == type]
-        read = dict.fromkeys(arg for node in own for arg in node.args if arg not in own)
-        args = [x for x in read if not isinstance(x, Constant)]
-        constants = [x for x in read if isinstance(x, Constant)]
-        leaving = [x for x in own if x in wanted or any(user.type != type for user in users[x])]
-        number = [*args, *constants, *own].index
-        lines = *(x.value for x in constants), *((x.op, tuple(map(number, x.args))) for x in own)
-        calls.append(_Call(_composite(lines, tuple(map(number, leaving))), type, args, leaving))
-    return calls
+    def _calls(
+        self, nodes: list[Node], reads: dict[Node, Own], writes: dict[Node, Own], args: list[Node]
+    ) -> list[tuple[Composite, list[Node], Node]]:
+        scalars, arrays = ([x for x in nodes if (x.type == SCALAR) is y] for y in (True, False))
+        if not (scalars and arrays):
+            return [_composite(nodes, reads, writes, [])]
+        passing = (x for x in users_of(arrays) if x in scalars)
+        passed = {x: Own(f"{self.scope}/{n}/", SCALAR, None) for n, x in enumerate(passing)}
+        # An op needs an argument, and the second must wait for the first.
+        first = [x for x in args if x.type == SCALAR][:1]
+        token = _copy(scalars[-1])
+        return [
+            _composite([*scalars, token], reads, writes | passed, first),
+            _composite(arrays, reads | passed, writes, [token]),
+        ]
 
 
-@cache
-def _composite(lines: tuple[Line, ...], results: tuple[int, ...]) -> Composite:
-    """One op for equal code, in any trace, so that a back end compiles it once."""
-    ops = [line[0] for line in lines if isinstance(line, tuple)]
-    return Composite(
+def _copy(x: Node) -> Node:
+    return Node(broadcast, (x,), x.type)
+
+
+def _composite(
+    nodes: list[Node], reads: Mapping[Node, Own], writes: Mapping[Node, Own], after: list[Node]
+) -> tuple[Composite, list[Node], Node]:
+    """One for these nodes, whose value is the last; and its arguments."""
+    given = dict.fromkeys([*after, *(arg for x in nodes for arg in x.args if arg not in nodes)])
+    constants = [x for x in given if isinstance(x, Constant)]
+    args = [x for x in given if x not in reads and x not in constants]
+    read, written = [x for x in given if x in reads], [x for x in writes if x in nodes]
+    number, type = [*args, *read, *constants, *nodes].index, nodes[-1].type
+    op = Composite(
         "composite",
-        result_type=lambda type, *_: type,
-        cost=sum(op.cost for op in ops),
-        size=len(ops),
-        lines=lines,
-        results=results,
+        result_type=lambda *_: type,
+        cost=sum(x.op.cost for x in nodes),
+        size=len(nodes),
+        reads=tuple(reads[x] for x in read),
+        writes=tuple(writes[x] for x in written),
+        lines=(*(x.value for x in constants), *((x.op, tuple(map(number, x.args))) for x in nodes)),
+        results=tuple(map(number, (nodes[-1], *written))),
     )
-
-
-@cache
-def _part(index: int) -> Part:
-    return Part(f"part{index}", result_type=lambda _, whole: whole, cost=0, size=0, index=index)
+    return op, args, nodes[-1]

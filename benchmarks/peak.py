@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from deepity.backends.cpu import Target
-from deepity.backends.cpu.jit import Linker, jit_for
+from deepity.backends.cpu.jit import jit_for, linking
 from deepity.backends.cpu.threads import default_threads
 
 CHAINS, ROUNDS = 12, 20_000_000
@@ -26,11 +26,10 @@ def multiply_adds(e, /, values):
 
 def peak_flops():
     target, threads = Target.host(), default_threads()
-    linker = Linker(jit_for(target, 4))
-    closures = [
-        linker.closure(multiply_adds, np.full(48, 1e-3, np.float32)) for _ in range(threads)
-    ]
-    linker.link()
+    with linking(jit_for(target, 4)) as linker:
+        closures = [
+            linker.closure(multiply_adds, np.full(48, 1e-3, np.float32)) for _ in range(threads)
+        ]
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(closures[0].function)
     times = []
     with ThreadPoolExecutor(threads) as pool:

@@ -36,12 +36,12 @@ def refuse_reuse(layers: Iterable[tuple[str, Layer]]) -> None:
 
 def changeable(parts: Iterable[Any]) -> list[Any]:
     """The outermost things in these that can be changed in place. Built-in layers have none."""
-    return [x for x in _reached(parts, enters=_is_fixed) if not _is_fixed(x)]
+    return [x for x, is_fixed in _reached(parts, enters=_is_fixed) if not is_fixed]
 
 
 def fingerprint(parts: Iterable[Any]) -> str:
     """It differs once any attribute, item or element within these has been changed."""
-    return repr([_mark(x) for x in _reached(parts, enters=lambda _: True)])
+    return repr([_mark(x) for x, _ in _reached(parts, enters=lambda _: True)])
 
 
 def _unshared(layer: Layer) -> Iterator[Layer]:
@@ -55,11 +55,13 @@ def _unshared(layer: Layer) -> Iterator[Layer]:
         yield from _unshared(x)
 
 
-def _reached(parts: Iterable[Any], enters: Callable[[Any], bool]) -> Iterator[Any]:
+def _reached(parts: Iterable[Any], enters: Callable[[Any], bool]) -> Iterator[tuple[Any, bool]]:
+    """Each, and whether it `enters` that."""
     stack, entered = list(parts), set()
     while stack:
-        yield (x := stack.pop())
-        if id(x) not in entered and enters(x):
+        x = stack.pop()
+        yield x, (is_open := enters(x))
+        if is_open and id(x) not in entered:
             entered.add(id(x))
             stack += _within(x)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.compiler.autodiff.gradients import placeholder
+from deepity.compiler.autodiff.gradients import has_poles, placeholder
 from deepity.compiler.ir.node import Node, tracing
 from deepity.compiler.passes.row_orders import wanted_orders
 from deepity.compiler.trace.batch import variable, zero_samples
@@ -72,7 +72,8 @@ class Wiring:
         self._find_parameters()
         self.buffers = {key: p.shape for key, p in self.parameters.items() if p.is_buffer}
         training = Context(is_training=True)
-        self.row_orders = wanted_orders(self._checked_drives(training))
+        drives = self._checked_drives(training)
+        self.row_orders, self.has_poles = wanted_orders(drives), has_poles(drives)
         self.draws_noise = bool(training.draws)  # whether a layer does, in training
         self._changeable = changeable([*self.nodes.values(), *self.edges.values()])
         self._fingerprint = fingerprint(self._changeable) if self._changeable else ""

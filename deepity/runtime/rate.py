@@ -216,7 +216,7 @@ class RateController:
         options = call.model.options
         sharpest, node = self._curvature(call, rate, located=True) if call.steps else (0.0, None)
         lower = _rate_for(sharpest, rate / 2)
-        end = (POLE_HINT if call.model.has_poles else "") + "The weights are unchanged."
+        end = (POLE_HINT if call.model.wiring.has_poles else "") + "The weights are unchanged."
         if node is None or lower < LOWEST_RATE:
             raise DivergenceError(
                 "The energy is out of range at any inference_rate: the weights or the data are "

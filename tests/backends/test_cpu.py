@@ -9,7 +9,7 @@ from scipy import special
 import deepity as dp
 from deepity.backends.cpu import CPUBackend, Target, moves
 from deepity.backends.cpu import threads as pool
-from deepity.backends.cpu.jit import Jit, Linker
+from deepity.backends.cpu.jit import Jit, Linker, linking
 from deepity.backends.cpu.threads import LOCKS, default_threads, work
 from deepity.compiler.trace import elementwise
 from deepity.rules.pc.programs import training_step
@@ -58,7 +58,7 @@ def test_every_routine_compiles_for_neon(monkeypatch):
 
     def assemble(jit, source, names):
         assembly.append(machine.emit_assembly(llvm.parse_assembly(source)))
-        return [0] * len(names)
+        jit.addresses.update(dict.fromkeys(names, 0))
 
     cross = Jit(Target.host(), 4)
     cross.target = arm
@@ -67,9 +67,8 @@ def test_every_routine_compiles_for_neon(monkeypatch):
     monkeypatch.setattr("deepity.backends.cpu.runner._Entry", lambda _: lambda *_: None)
     monkeypatch.setattr("deepity.backends.cpu.runner.POOL.hire", lambda *_: None)
     network(device=CPUBackend(2, arm)).train_step(X, X, 2)
-    linker = Linker(cross)
-    linker.closure(work, 0, LOCKS)
-    linker.link()
+    with linking(cross) as linker:
+        linker.closure(work, 0, LOCKS)
     for instruction in ("fmla", "FPCR", "isb"):
         assert instruction in "".join(assembly)
 

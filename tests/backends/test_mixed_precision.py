@@ -8,7 +8,7 @@ import pytest
 
 import deepity as dp
 from deepity.backends.cpu import CPUBackend, Target, tiles
-from deepity.backends.cpu.jit import Jit, Linker
+from deepity.backends.cpu.jit import Jit, linking
 
 HOST = Target.host()
 needs_avx2 = pytest.mark.skipif(not HOST.has("avx2"), reason="needs a processor with AVX2")
@@ -85,14 +85,14 @@ def test_each_processor_gets_its_instruction(cpu, feature, size, instruction, mo
     target = Target("x86_64-unknown-linux-gnu", cpu, feature, size, size // 2)
     cross, assembly = Jit(HOST, 4), []
     cross.target = target
-    monkeypatch.setattr(
-        cross,
-        "compile",
-        lambda source, names: (
-            assembly.append(target.machine().emit_assembly(llvm.parse_assembly(source))) or [0]
-        ),
-    )
-    linker = Linker(cross)
-    linker.closure(tiles.tiles, 0, vectors=2, heights=(6,), terms=1, packed=True, fetch_both=False)
-    linker.link()
+
+    def assemble(source, names):
+        assembly.append(target.machine().emit_assembly(llvm.parse_assembly(source)))
+        cross.addresses.update(dict.fromkeys(names, 0))
+
+    monkeypatch.setattr(cross, "compile", assemble)
+    with linking(cross) as linker:
+        linker.closure(
+            tiles.tiles, 0, vectors=2, heights=(6,), terms=1, packed=True, fetch_both=False
+        )
     assert instruction in assembly[0]

@@ -45,7 +45,7 @@ class Context(NamedTuple):
 
     @classmethod
     def load(cls, e: Emitter, address: Int) -> Context:
-        return cls._make(e.load_word(address, index) for index in range(len(cls._fields)))
+        return e.load_fields(cls, address)
 
     @property
     def when(self) -> When:

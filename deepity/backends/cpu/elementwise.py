@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
-from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real, Word
+from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real
 from deepity.backends.cpu.integers import integer_product
 from deepity.backends.cpu.layout import View, When
 from deepity.backends.cpu.vector_math import FORMULAS, evaluate
@@ -112,11 +112,13 @@ def epilogue(
     """`views` lists those of the operands, and then those of the outputs. `finder` runs
     `find_addresses`."""
     e.use_registers(registers)
-    when = _when(e, moment)
+    when = e.load_fields(When, moment)
     operands = sum(op in _ACCESSES for op, _ in formula.lines)
     total = operands + len(formula.stored)
     if is_hot:
-        addresses = [_view(e, views, n).now(when, panel, sample, position) for n in range(total)]
+        addresses = [
+            e.load_fields(View, views, n).now(when, panel, sample, position) for n in range(total)
+        ]
     else:  # written out, these would be most of the code to compile
         found = e.words_on_stack(total)
         e.invoke(finder, moment, panel, sample, position, views, total, found)
@@ -156,7 +158,8 @@ def epilogue(
             e.store(values[number], destination, offset)
 
     with e.loop(0, panels) as index:
-        moved = [x + index * _field(e, views, n, "panel") for n, x in enumerate(addresses)]
+        strides = (n * len(View._fields) + View._fields.index("panel") for n in range(total))
+        moved = [x + index * e.load_word(views, n) for x, n in zip(addresses, strides, strict=True)]
         sources, destinations, scratch = (
             moved[:operands],
             moved[operands:],
@@ -181,21 +184,13 @@ def find_addresses(
     found: Int,
     /,
 ) -> None:
-    when = _when(e, moment)
+    when = e.load_fields(When, moment)
     with e.loop(0, total) as index:
-        e.store(_view(e, views, index).now(when, panel, sample, position), found, index * WORD)
-
-
-def _when(e: Emitter, moment: Int) -> When:
-    return When._make(e.load_word(moment, field) for field in range(len(When._fields)))
-
-
-def _view(e: Emitter, views: Int, index: Word) -> View:
-    return View._make(_field(e, views, index, name) for name in View._fields)
-
-
-def _field(e: Emitter, views: Int, index: Word, name: str) -> Int:
-    return e.load_word(views, index * len(View._fields) + View._fields.index(name))
+        e.store(
+            e.load_fields(View, views, index).now(when, panel, sample, position),
+            found,
+            index * WORD,
+        )
 
 
 def only_epilogue(e: Emitter, call: Int, /, grid: Grid) -> None:

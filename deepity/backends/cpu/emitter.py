@@ -18,6 +18,7 @@ I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType(
 POINTER, DOUBLE = ir.PointerType(), ir.DoubleType()
 
 
+T = TypeVar("T")
 V = TypeVar("V", bound="Value")
 
 
@@ -123,6 +124,7 @@ class Emitter:
         self.scalar_type = ir.FloatType() if itemsize == 4 else DOUBLE
         self.use_registers(1)
         self.module = module
+        self._pointers: dict[tuple[ir.Block, ir.Value], ir.Value] = {}
         function = ir.Function(self.module, ir.FunctionType(VOID, [I64] * arity), name)
         function.attributes.add("nounwind")
         self._slots = ir.IRBuilder(function.append_basic_block())
@@ -222,13 +224,21 @@ class Emitter:
     # Memory
 
     def pointer(self, address: Int, offset: Word = 0) -> ir.Value:
-        base = self.builder.inttoptr(address.ir, POINTER)
+        key = self.builder.block, address.ir  # for less text to write out and to parse
+        if (base := self._pointers.get(key)) is None:
+            base = self._pointers[key] = self.builder.inttoptr(address.ir, POINTER)
         if isinstance(offset, int) and not offset:
             return base
         return self.builder.gep(base, [self.word(offset).ir], source_etype=I8)
 
     def load_word(self, address: Int, index: Word = 0) -> Int:
         return Int(self.builder, self.builder.load(self.pointer(address, index * WORD), typ=I64))
+
+    def load_fields(self, kind: type[T], address: Int, index: Word = 0) -> T:
+        """A named tuple of words, from a list of them."""
+        size = len(kind._fields)  # type: ignore[attr-defined]
+        first = address + index * size * WORD if isinstance(index, Int) or index else address
+        return kind(*(self.load_word(first, field) for field in range(size)))
 
     def load_scalar(self, address: Int, offset: Word = 0) -> Real:
         return Real(

@@ -12,6 +12,7 @@ import os
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -80,8 +81,12 @@ class Jit:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
         # Worker threads may still be in this code as Python shuts down, so it is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        self._thread = threading.Thread()
+        self._begun: tuple[Any, dict[Hashable, str]] | None = None
 
-    def compile(self, source: str, names: Sequence[str]) -> list[int]:
+    def compile(self, source: str, routines: dict[Hashable, str]) -> None:
+        """Begin on these, each under its name in the source. Until `finish`, LLVM generates their
+        code on a thread of its own, and Python can get on with the next."""
         module = llvm.parse_assembly(source)
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
@@ -89,18 +94,34 @@ class Jit:
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(self._machine, llvm.PipelineTuningOptions()))
         self._engine.add_module(module)
-        self._engine.finalize_object()
-        self._engine.remove_module(module)
-        return [self._engine.get_function_address(name) for name in names]
+        self._begun = module, routines
+        self._thread = threading.Thread(target=self._engine.finalize_object)
+        with suppress(RuntimeError):  # as when Python is shutting down; `finish` then does it
+            self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread.is_alive()
+
+    def finish(self) -> None:
+        if self.is_busy:
+            self._thread.join()
+        if begun := self._begun:
+            (module, routines), self._begun = begun, None
+            self._engine.finalize_object()
+            self._engine.remove_module(module)
+            find = self._engine.get_function_address
+            self.addresses.update({key: find(name) for key, name in routines.items()})
 
 
 class Linker:
-    """Makes closures, and then compiles all the new routines among them as one module."""
+    """Makes closures, and compiles the new routines among them as they come. See `linking`."""
 
     def __init__(self, jit: Jit) -> None:
         self.jit = jit
         self._closures: dict[Any, list[Closure]] = {}
         self._copies: list[_Copies] = []
+        self._module, self._emitted = ir.Module(), dict[Hashable, str]()
 
     def closure(self, routine: Callable[..., None], *fields: Any, **static: Hashable) -> Closure:
         """Bind `routine(emitter, *its arguments, *fields, **static)`.
@@ -108,8 +129,12 @@ class Linker:
         A field is an integer, an array or record (passed by address), or a tuple of fields.
         The routine's positional-only parameters, after the emitter, are given at each call.
         """
-        closure = Closure(fields)
-        self._closures.setdefault((routine, _outline(fields), *static.items()), []).append(closure)
+        closure, key = Closure(fields), (routine, _outline(fields), *static.items())
+        if key not in self._closures and key not in self.jit.addresses:
+            self._emit(key)
+        self._closures.setdefault(key, []).append(closure)
+        if not self.jit.is_busy:
+            self._hand_over()
         return closure
 
     def copies(self, closure: Closure, addresses: Sequence[Sequence[int]]) -> list[int]:
@@ -121,30 +146,43 @@ class Linker:
         return self._copies[-1].starts.tolist()
 
     def link(self) -> None:
-        jit = self.jit
-        with _compiling:
-            new = [key for key in self._closures if key not in jit.addresses]
-            if new:
-                module = ir.Module()
-                module.triple = jit.target.triple
-                names = [f"{key[0].__name__}_{next(_serials)}" for key in new]
-                for name, key in zip(names, new, strict=True):
-                    self._emit(module, name, key)
-                jit.addresses.update(zip(new, jit.compile(str(module), names), strict=True))
+        self._hand_over()
+        self.jit.finish()
         for key, closures in self._closures.items():
             for closure in closures:
-                closure.function = jit.addresses[key]
+                closure.function = self.jit.addresses[key]
         for copies in self._copies:
             copies.fill()
 
-    def _emit(self, module: ir.Module, name: str, key: Any) -> None:
+    def _hand_over(self) -> None:
+        if self._emitted:
+            self._module.triple = self.jit.target.triple
+            source = str(self._module)
+            self.jit.finish()
+            self.jit.compile(source, self._emitted)
+            self._module, self._emitted = ir.Module(), {}
+
+    def _emit(self, key: Any) -> None:
         routine, outline, *static = key
+        name = self._emitted[key] = f"{routine.__name__}_{next(_serials)}"
         arity = routine.__code__.co_posonlyargcount
-        emitter = Emitter(module, name, arity, self.jit.target, self.jit.itemsize)
+        emitter = Emitter(self._module, name, arity, self.jit.target, self.jit.itemsize)
         closure, *arguments = emitter.arguments
         loads = (emitter.load_word(closure, index) for index in itertools.count(1))
         routine(emitter, *arguments, *_filled(outline, loads), **dict(static))
         emitter.builder.ret_void()
+        str(emitter.builder.function)  # llvmlite keeps the text, so LLVM need not wait for it
+
+
+@contextmanager
+def linking(jit: Jit) -> Iterator[Linker]:
+    """Its closures can run once this has ended."""
+    with _compiling:
+        try:
+            yield (linker := Linker(jit))
+            linker.link()
+        finally:
+            jit.finish()
 
 
 @cache

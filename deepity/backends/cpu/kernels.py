@@ -26,7 +26,6 @@ from deepity.backends.cpu.bands import Runs
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Frames, Grid
 from deepity.backends.cpu.jit import Closure, Linker, Record
 from deepity.backends.cpu.layout import NOWHERE, Buffer, Buffers
-from deepity.backends.cpu.threads import Cost
 from deepity.backends.cpu.tiles import one_row, tiles
 from deepity.compiler.ir.node import Kind, Node, Op
 from deepity.compiler.ir.tables import Window
@@ -141,35 +140,6 @@ class KernelBinder:
             return closure(moves.take_rows, self._grid(kernel), x.view(), table, vectors=x.vectors)
         fields = self._grid(kernel), *views, table, table.shape[1]
         return closure(reductions.pool, *fields, how=how, registers=registers)
-
-    def cost(self, kernel: Kernel) -> Cost:
-        """A rough count of cycles, to decide what is worth a second thread."""
-        result = self._result(kernel)
-        vectors = kernel.type.positions * result.panels * result.vectors
-        own = vectors * (1 + sum(x.op.cost for x in kernel.nodes))
-        anchor = kernel.anchor
-        if anchor is None:
-            return Cost(per_sample=own) if kernel.type.kind else Cost(fixed=own)
-        x = kernel.inputs[0].type
-        if kernel.op is st.product:
-            work = vectors * anchor.taps * x.width
-            # Fetching the weights once takes about as long as six rows of arithmetic.
-            return Cost(fixed=3 * work // kernel.type.positions, per_sample=own + work // 2)
-        if kernel.op in (st.outer, st.depthwise_outer):
-            work = vectors * kernel.inputs[1].type.positions // 2
-        elif kernel.op in (st.sample_product, st.sample_outer):
-            work = vectors * kernel.inputs[1].type.positions // anchor.taps // 2
-        elif kernel.op is st.depthwise:
-            work = vectors * anchor.taps
-        else:
-            work = 2 * max(
-                vectors, x.positions * math.ceil(x.width / result.columns) * result.vectors
-            )
-        if x.kind == Kind.SHARED:
-            return Cost(fixed=own + work)
-        if kernel.type.kind == Kind.BATCH:
-            return Cost(per_sample=own + work)
-        return Cost(own, per_sample_step=work) if x.kind == Kind.FRAMES else Cost(own, work)
 
     def _product(self, kernel: Kernel, window: Window, x: Buffer, y: Buffer) -> Closure:
         closure, tile_rows = self.linker.closure, self._heights(kernel)[0]

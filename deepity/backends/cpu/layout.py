@@ -253,11 +253,12 @@ class Plain:
         ours = buffer.array[:frames, :, :samples].transpose(0, 2, 3, 1, 4)
         self._matrices = frames, samples, positions, width
         full, left = divmod(width, buffer.columns)
-        self._full_panels, self._last_panel = ours[..., :full, :], ours[..., -1, :left]
-        self._full_width = width - left
         # Where one view has every element, NumPy needs one call.
-        is_one_piece = buffer.panels == 1 and (positions == 1 or kind == Kind.SHARED)
-        self._view = ours[..., 0, :width].reshape(self.shape) if is_one_piece else None
+        if buffer.panels == 1 and (positions == 1 or kind == Kind.SHARED):
+            self._view: NDArray[Any] | None = ours[..., 0, :width].reshape(self.shape)
+        else:
+            self._view, self._full_width = None, width - left
+            self._full_panels, self._last_panel = ours[..., :full, :], ours[..., -1, :left]
         self._bytes = math.prod(self.shape) * self.dtype.itemsize
         self._lent: Callable[[], object] = object
 

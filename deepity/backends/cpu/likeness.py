@@ -6,14 +6,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from copy import copy
 from dataclasses import replace
+from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
+from deepity.backends.cpu.costs import Cost, cost_of
 from deepity.backends.cpu.elementwise import formula_of
-from deepity.backends.cpu.jit import stand_in
+from deepity.backends.cpu.jit import Closure, stand_in
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Buffer
-from deepity.backends.cpu.threads import Cost
 from deepity.compiler.plan.fusion import Kernel
 
 _TYPE, _FORM, _ADDRESS = map(attrgetter, ("type", "form", "address"))
@@ -27,23 +28,26 @@ class Bound(NamedTuple):
 
 
 def bind(binder: KernelBinder, kernels: Iterable[Kernel]) -> dict[Kernel, Bound]:
-    alike: dict[Hashable, dict[Kernel, list[Buffer]]] = {}
+    alike: dict[Hashable, tuple[Closure, dict[Kernel, list[Buffer]]]] = {}
+    bound, imagined = {}, copy(binder)
     for kernel in kernels:
         reads, writes = _buffer_names(binder, kernel)
         names = reads + writes
         buffers = list(map(binder.buffers.__getitem__, names))
-        places = tuple(map(names.index, names)), tuple(map(_FORM, buffers))
-        alike.setdefault((places, _work(binder, kernel)), {})[kernel] = buffers
-    bound, imagined = {}, copy(binder)
-    for group in alike.values():
-        example = next(iter(group))
-        reads, writes = _buffer_names(binder, example)
-        named = enumerate(reads + writes)
-        imagined.buffers = {x: replace(binder.buffers[x], address=stand_in(n)) for n, x in named}
-        addresses = [list(map(_ADDRESS, buffers)) for buffers in group.values()]
-        commands = binder.linker.copies(imagined.command(example), addresses)
-        cost, read = binder.cost(example), len(reads)
-        for (kernel, buffers), command in zip(group.items(), commands, strict=True):
+        places = dict(zip(names, count()))  # which shows those that are one buffer
+        key = _work(binder, kernel), *map(places.get, names), *map(_FORM, buffers)
+        if (group := alike.get(key)) is None:
+            stand_ins = (replace(x, address=stand_in(slot)) for slot, x in enumerate(buffers))
+            imagined.buffers = dict(zip(names, stand_ins, strict=True))
+            group = alike[key] = imagined.command(kernel), {}
+        group[1][kernel] = buffers
+    for closure, members in alike.values():
+        example = next(iter(members))
+        read = len(_buffer_names(binder, example)[0])
+        cost = cost_of(example, members[example][read])
+        addresses = [list(map(_ADDRESS, buffers)) for buffers in members.values()]
+        commands = binder.linker.copies(closure, addresses)
+        for (kernel, buffers), command in zip(members.items(), commands, strict=True):
             bound[kernel] = Bound(command, cost, buffers[:read], buffers[read:])
     return bound
 

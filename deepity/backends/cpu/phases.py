@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import groupby
@@ -11,6 +11,7 @@ from itertools import groupby
 from deepity.backends.cpu import control
 from deepity.backends.cpu.bands import Run
 from deepity.backends.cpu.control import Gate
+from deepity.backends.cpu.costs import Cost, total
 from deepity.backends.cpu.jit import Closure, Record
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import NOWHERE, Band, Buffer, Buffers
@@ -18,7 +19,7 @@ from deepity.backends.cpu.likeness import Bound, bind
 from deepity.backends.cpu.locality import MOST_BLOCK_SAMPLES
 from deepity.backends.cpu.placement import Placement
 from deepity.backends.cpu.target import Target
-from deepity.backends.cpu.threads import LOCKS, Cost, enter, fork
+from deepity.backends.cpu.threads import LOCKS, enter, fork
 from deepity.backends.cpu.transfers import Transfer
 from deepity.compiler.ir.node import ConstantArray, Kind, Variable
 from deepity.compiler.plan.fusion import Kernel
@@ -57,7 +58,7 @@ class _Work:
     @staticmethod
     def phase(work: list[_Work]) -> _Work:
         commands = [command for x in work for command in x.commands]
-        cost = Cost(*map(sum, zip(*[x.cost for x in work], strict=True)))
+        cost = total([x.cost for x in work])
         return _Work(commands, work[0].split, cost, block=min([x.block for x in work]))
 
 
@@ -73,7 +74,7 @@ class Arranger:
         self.batch_split = Split.SAMPLES if split_samples else Split.CHUNKS
         self.threaded = threaded
 
-    def program(self, transfers: Iterable[Transfer], cut: bool) -> list[Closure]:
+    def program(self, transfers: Sequence[Transfer], cut: bool) -> list[Closure]:
         """One command; or with `cut` two, of which the first changes no variable."""
         work: list[_Work] = []
         plan, avoided = self.binder.plan, self.binder.avoided
@@ -96,14 +97,13 @@ class Arranger:
             parts = [work[:update], work[update:]]
         return [self.closure(enter, self._in_phases(part)) for part in parts]
 
-    def _with_transfers(self, work: list[_Work], transfers: Iterable[Transfer]) -> list[_Work]:
+    def _with_transfers(self, work: list[_Work], transfers: Sequence[Transfer]) -> list[_Work]:
         """An argument comes just before its first use, and a result goes just after its last."""
-        first: dict[Buffer, int] = {}
-        last: dict[Buffer, int] = {}
-        for index, x in enumerate(work):
-            for buffer in (*x.reads, *x.writes):
-                first.setdefault(buffer, index)
-                last[buffer] = index + 1
+        ends = {transfer.buffer for transfer in transfers}
+        uses = [
+            (x, at) for at, w in enumerate(work) for x in ends.intersection((*w.reads, *w.writes))
+        ]
+        first, last = dict(reversed(uses)), {x: at + 1 for x, at in uses}
         before: dict[int, list[_Work]] = {}
         for transfer in transfers:
             command, buffer = transfer.command(self.binder.linker), transfer.buffer
@@ -113,7 +113,9 @@ class Arranger:
             before.setdefault(place, []).append(
                 _Work([(command, Gate())], self.batch_split, cost, *used)
             )
-        return [x for at in range(len(work) + 1) for x in (*before.get(at, ()), *work[at : at + 1])]
+        for place in sorted(before, reverse=True):
+            work[place:place] = before[place]
+        return work
 
     def _kernel(self, kernel: Kernel, bound: Bound, is_prepared: bool) -> _Work:
         gate = Gate(kernel.first_step, kernel.spare_steps, int(is_prepared))

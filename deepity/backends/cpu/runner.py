@@ -12,12 +12,13 @@ import numpy as np
 
 from deepity.backends.cpu import bands, dots, frequencies
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
-from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for
+from deepity.backends.cpu.costs import Cost, cost_of, total
+from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for, linking
 from deepity.backends.cpu.kernels import KernelBinder
 from deepity.backends.cpu.layout import Arena, Buffer, Buffers, Plain, aligned_zeros
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
 from deepity.backends.cpu.placement import place
-from deepity.backends.cpu.threads import PART_CYCLES, POOL, SHORT_CYCLES, Cost, Trials
+from deepity.backends.cpu.threads import PART_CYCLES, POOL, SHORT_CYCLES, Trials
 from deepity.backends.cpu.transfers import Transfer
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
@@ -144,7 +145,6 @@ class _Executable:
             {name: Transfer(self.buffers[x], way) for name, x in ends if x.type.kind == Kind.BATCH}
             for ends, way in ((plan.program.arguments.items(), False), (plan.results.items(), True))
         )
-        self.avoidable = dots.avoidable_transposes(plan)
         self.commands: dict[Hashable, tuple[list[Closure], Linker]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
 
@@ -176,30 +176,32 @@ class _Executable:
         return int(once + sizes.steps * each_step)
 
     @cached_property
+    def avoidable(self) -> frozenset[Node]:
+        return dots.avoidable_transposes(self.plan)
+
+    @cached_property
     def _costs(self) -> list[Cost]:
         """Of the kernels outside loops, and of one step of those inside."""
-        binder = KernelBinder(Linker(self.jit), self.plan, self.buffers, frozenset(), 1, self.runs)
         costs: list[list[Cost]] = [[], []]
         for block in self.plan.blocks:
-            starting = Cost(KERNEL_CYCLES * len(block.kernels))
-            costs[block.loop is not None] += starting, *map(binder.cost, block.kernels)
-        return [Cost(*map(sum, zip(*each, strict=True))) for each in costs]
+            each = (cost_of(x, self.buffers[next(iter(x.stores))]) for x in block.kernels)
+            costs[block.loop is not None] += Cost(KERNEL_CYCLES * len(block.kernels)), *each
+        return list(map(total, costs))
 
     def _commands(self, batch: int, is_long: bool) -> list[Closure]:
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
         split_samples |= batch > min(self.placement.blocking.samples.values(), default=batch)
         avoided = frequencies.unrepaid(self.plan, batch)
-        avoided |= self.avoidable if batch <= dots.MOST_SAMPLES else frozenset()
+        if batch <= dots.MOST_SAMPLES:
+            avoided |= self.avoidable
         if (key := (split_samples, avoided, batch == 1, is_long)) not in self.commands:
-            linker = Linker(self.jit)
-            binder = KernelBinder(
-                linker, self.plan, self.buffers, avoided, self.threads, self.runs, batch == 1
-            )
-            arranger = Arranger(binder, split_samples, self.threads > 1, self.placement)
-            commands = arranger.program(
-                [*self.inward.values(), *self.outward.values()], cut=is_long
-            )
-            linker.link()
+            transfers = *self.inward.values(), *self.outward.values()
+            with linking(self.jit) as linker:
+                binder = KernelBinder(
+                    linker, self.plan, self.buffers, avoided, self.threads, self.runs, batch == 1
+                )
+                arranger = Arranger(binder, split_samples, self.threads > 1, self.placement)
+                commands = arranger.program(transfers, cut=is_long)
             self.commands[key] = commands, linker
         return self.commands[key][0]
 

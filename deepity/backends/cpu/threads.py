@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context, load_shared
 from deepity.backends.cpu.control import denormals_flushed
 from deepity.backends.cpu.cores import usable_cores
+from deepity.backends.cpu.costs import Cost
 from deepity.backends.cpu.emitter import I32, I64, VOID, WORD, Emitter, Int, Word
-from deepity.backends.cpu.jit import Closure, Jit, Linker
+from deepity.backends.cpu.jit import Closure, Jit, linking
 
 MAX_THREADS = 64
 PART_CYCLES = 6_000  # the least work that repays handing over
@@ -89,9 +90,8 @@ class Pool:
         while self.size < threads:
             mailbox = self.mailboxes + self.size * _MAILBOX_BYTES
             ctypes.c_int64.from_address(mailbox + _ALARM).value = _held_lock()
-            linker = Linker(jit)
-            worker = linker.closure(work, mailbox, LOCKS)
-            linker.link()
+            with linking(jit) as linker:
+                worker = linker.closure(work, mailbox, LOCKS)
             self._workers.append(worker)
             self.size += 1  # first, since a mailbox may lack a worker but must not have two
             start(worker.function, worker.address)
@@ -162,17 +162,6 @@ def work(e: Emitter, /, mailbox: Int, locks: _Locks) -> None:
                 spins.value = e.word(0)
         _publish(e, mailbox, _ASLEEP, 1)
         e.call(locks.wait, load_shared(e, mailbox, _ALARM), -1, 0)
-
-
-class Cost(NamedTuple):
-    """Estimated cycles: in all, for each sample, and for each sample at each step."""
-
-    fixed: Any = 0
-    per_sample: Any = 0
-    per_sample_step: Any = 0
-
-    def cycles(self, samples: Any, steps: Any) -> Any:
-        return self.fixed + samples * (self.per_sample + steps * self.per_sample_step)
 
 
 def fork(e: Emitter, call: Int, /, command: Int, cost: Cost, locks: _Locks) -> None:

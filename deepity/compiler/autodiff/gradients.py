@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from deepity.compiler.trace.tensor import Tensor, shapeless
 K = TypeVar("K", bound=Hashable)
 
 
-def has_poles(values: Iterable[Tensor]) -> bool:
+def has_poles(values: Iterable[Node]) -> bool:
     """Whether these can be finite where their gradients are not, as a square root is at 0."""
     return any(
         not isinstance(node.args[node.op.pole_in], Constant)
-        for node in walk(x.node for x in values)
+        for node in walk(values)
         if isinstance(node.op, Elementwise) and node.op.pole_in is not None
     )
 
@@ -74,7 +74,7 @@ def backward(
         if node in found:
             for arg, gradient in zip(node.args, _rule(node, found[node], swapped), strict=True):
                 if arg in reached and gradient is not None:
-                    add(arg, _summed_to(gradient, arg.type))
+                    add(arg, _summed_to(gradient() if callable(gradient) else gradient, arg.type))
     return {
         key: Tensor(found[x.stored], x.dims, x.order) if x.stored in found else ops.zeros_like(x)
         for key, x in unknowns.items()
@@ -92,7 +92,7 @@ def gradient(
     return substitute(gradients, [(unknowns[key], x) for key, x in at.items()])
 
 
-def _rule(node: Node, g: Node, swapped: Mapping[Node, Node]) -> Iterable[Node | None]:
+def _rule(node: Node, g: Node, swapped: Mapping[Node, Node]) -> Iterable[Any]:
     rule = node.op.gradient
     assert rule
     if node.op.is_elementwise:

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar, cast
 
 from deepity.compiler.ir.tables import Blocks, Data, Table, Window
 
@@ -37,8 +37,17 @@ SCALAR = Type(Kind.SHARED, 1, 1)
 Attribute: TypeAlias = Window | Table | Blocks | Type | str | None
 N = TypeVar("N", bound="Node")
 
+
+class _NoTrace:
+    def get(self, _: object) -> NoReturn:
+        raise RuntimeError(
+            "deepity.ops works on the traced arrays that a network hands to a layer. "
+            "To evaluate a layer, put it in a network and call predict."
+        )
+
+
 _serials = itertools.count()
-_traced: ContextVar[dict[Any, Any]] = ContextVar("traced")
+_traced: ContextVar[Any] = ContextVar("traced", default=_NoTrace())  # noqa: B039
 _pauses: list[bool] = []
 
 
@@ -166,6 +175,7 @@ class Variable(Leaf):
 class Step(Immediate):
     """The number of the step that a loop is at."""
 
+    op = Op("step")
     loop: Loop = field()
 
 
@@ -280,17 +290,20 @@ def tracing() -> Iterator[None]:
 
 
 def intern(kind: type[N], *fields: Hashable) -> N:
-    """The one `kind(*fields)` of this trace: common subexpression elimination, as nodes arise."""
-    traced = _traced.get(None)
-    if traced is None:
-        raise RuntimeError(
-            "deepity.ops works on the traced arrays that a network hands to a layer. "
-            "To evaluate a layer, put it in a network and call predict."
-        )
-    key = fields if kind is Node else (kind, *fields)
+    """The one leaf `kind(*fields)` of this trace."""
+    traced, key = _traced.get(), (kind, fields)
     node: N | None = traced.get(key)
     if node is None:
         node = traced[key] = kind(*fields)  # type: ignore[arg-type]
+    return node
+
+
+def operation(op: Op, args: tuple[Node, ...], attr: Attribute = None) -> Node:
+    """Likewise: common subexpression elimination, as nodes arise."""
+    traced, key = _traced.get(), (op, attr, *args)
+    node: Node | None = traced.get(key)
+    if node is None:
+        node = traced[key] = Node(op, args, attr)
     return node
 
 
@@ -310,6 +323,17 @@ def walk(roots: Iterable[Node], within: Callable[[Node], bool] | None = None) ->
                 return list(order)
             node, rest = path.pop()
             order[node] = None
+
+
+def newer(roots: Iterable[Node], serial: int, ends: Container[Node]) -> list[Node]:
+    """The operations under `roots`, short of the `ends`, that were made after this, in order."""
+    found: dict[int, Node] = {}
+    waiting = list(roots)
+    for node in waiting:
+        if node.serial > serial and node.serial not in found and node.args and node not in ends:
+            found[node.serial] = node
+            waiting += node.args
+    return list(map(found.__getitem__, sorted(found)))
 
 
 def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:

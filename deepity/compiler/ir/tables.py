@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -113,8 +113,7 @@ def pixel_numbers(
     return np.where(inside, across * height + down, ABSENT)
 
 
-@dataclass(frozen=True)
-class Blocks:
+class Blocks(NamedTuple):
     """A matrix's rows, as one block for each tap of a window, or for each head."""
 
     taps: int = 1
@@ -136,7 +135,11 @@ class Window:
     transposed: bool = False
 
     def __hash__(self) -> int:
-        return hash((self.size, self.kernel, self.transposed))  # quicker than of every field
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(astuple(self))
 
     @property
     def span(self) -> tuple[int, ...]:
@@ -150,7 +153,7 @@ class Window:
         )
         return height, width
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return self.kernel[0] * self.kernel[1]
 

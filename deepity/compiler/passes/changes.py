@@ -15,6 +15,7 @@ from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace.algebra import (
     broadcast,
+    constant,
     elementwise,
     is_zero,
     rebuild,
@@ -120,7 +121,7 @@ class _Changes:
     def _moved(self, node: Node) -> Moved:
         was, now = self.was.get(node, node), self.now.get(node, node)
         by = self.by.get(node) or (
-            zeros(node.type) if now is was else elementwise(ew.subtract, now, was)
+            constant(0) if now is was else elementwise(ew.subtract, now, was)
         )
         return Moved(now, was, by)
 
@@ -132,6 +133,8 @@ class _Changes:
 
     def _change(self, node: Node, now: Node) -> Node:
         op, args = node.op, [self._moved(arg) for arg in node.args]
+        if op in _SUMS:  # as their own `change` says, without building a result's plain one
+            return rebuild(node, tuple([x.by for x in args]))
         moving = [index for index, arg in enumerate(node.args) if self._moves(arg)]
         if set(moving) <= set(op.linear_in):
             # As for a product: a b - a0 b0 = (a - a0) b + a0 (b - b0).

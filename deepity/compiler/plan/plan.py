@@ -65,7 +65,11 @@ class Plan:
 
     def used(self, kernels: Iterable[Kernel]) -> dict[Node, None]:
         """The buffers that these read or store in."""
-        return dict.fromkeys(self.homes([x for k in kernels for x in (*k.reads, *k.stores)]))
+        values: list[Node] = []
+        for kernel in kernels:
+            values += kernel.reads
+            values += kernel.stores
+        return dict.fromkeys(self.homes(values))
 
     def copied_out(self, carries: Iterable[Node]) -> list[Kernel]:
         """What makes copies of these, which are then read in their place after their loop."""

@@ -15,14 +15,18 @@ from deepity.compiler.ir.node import (
     Immediate,
     Node,
     Op,
+    Step,
     Type,
     intern,
-    walk,
+    newer,
+    operation,
 )
 from deepity.compiler.trace import elementwise as ew
 from deepity.compiler.trace.elementwise import Elementwise
 
-_OP = attrgetter("op")
+_OP, _TYPE, _SERIAL = map(attrgetter, ("op", "type", "serial"))
+_SIMPLIFIED = frozenset({Constant.op, Step.op, ew.broadcast, ew.negative})  # as arguments
+_SPECIAL_NUMBERS = frozenset({0, 1, -1})
 
 
 def constant(value: float) -> Node:
@@ -30,7 +34,7 @@ def constant(value: float) -> Node:
 
 
 def broadcast(x: Node, type: Type) -> Node:
-    return x if x.type == type else intern(Node, ew.broadcast, (_narrow(x),), type)
+    return x if x.type == type else operation(ew.broadcast, (_narrow(x),), type)
 
 
 def zeros(type: Type) -> Node:
@@ -43,56 +47,65 @@ def is_zero(x: Node) -> bool:
 
 
 def elementwise(op: Elementwise, *args: Node) -> Node:
+    previous = None
+    for x in args:
+        if x.op in _SIMPLIFIED or x is previous:
+            return _simplified(op, args) or operation(op, args)
+        previous = x
+    return operation(op, args)
+
+
+def _simplified(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
     ops = list(map(_OP, args))
-    if ew.broadcast in ops and (narrow := tuple(map(_narrow, args))) != args:
-        return broadcast(elementwise(op, *narrow), ew.joint_type(None, *[x.type for x in args]))
     simpler = (
-        (Constant.op in ops and _folded(op, args))
+        (ew.broadcast in ops and _narrowed(op, args))
+        or (Constant.op in ops and _folded(op, args))
         or (args[-1] in args[:-1] and _of_equal_arguments(op, args))
         or (ew.negative in ops and _sign_moved_out(op, args))
     )
-    if simpler:
-        return broadcast(simpler, ew.joint_type(None, *[x.type for x in args]))
-    return intern(Node, op, args, None)
+    return broadcast(simpler, ew.joint_type(None, *map(_TYPE, args))) if simpler else None
 
 
 def structured(op: Op, args: tuple[Node, ...], attr: Attribute = None) -> Node:
+    if _SIMPLIFIED.isdisjoint(map(_OP, args)):
+        return op.shortcut(args, attr) or operation(op, args, attr)
     for index in op.linear_in:
         arg = args[index]
         if is_zero(arg):
-            return zeros(op.result_type(attr, *(x.type for x in args)))
+            return zeros(op.result_type(attr, *map(_TYPE, args)))
         # A sign moves outwards, where it costs nothing and leaves one array to read.
         if arg.op is ew.negative:
             unsigned = (*args[:index], arg.args[0], *args[index + 1 :])
             return elementwise(ew.negative, structured(op, unsigned, attr))
-    return op.shortcut(args, attr) or intern(Node, op, tuple(map(_in_memory, args)), attr)
+    return op.shortcut(args, attr) or operation(op, tuple(map(_in_memory, args)), attr)
 
 
 def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
     """The same operation on other arguments."""
     if args == node.args:
         return node
-    if isinstance(node.op, Elementwise):
-        if node.op is ew.broadcast:
-            return broadcast(args[0], node.type)
-        return elementwise(node.op, *args)
-    if node.op.is_elementwise:  # a composite
-        return intern(Node, node.op, args, node.attr)
-    return structured(node.op, args, node.attr)
+    op = node.op
+    if type(op) is Elementwise:
+        return broadcast(args[0], node.type) if op is ew.broadcast else elementwise(op, *args)
+    return (operation if op.is_elementwise else structured)(op, args, node.attr)
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> dict[Node, Node]:
     """What each root, and each affected node under it, becomes after the replacements."""
-    roots = list(roots)
-    oldest = min((node.serial for node in replacements), default=0)
-    new = dict(zip(roots, roots, strict=True)) | dict(replacements)
-    for node in walk(roots, lambda node: node.serial > oldest and node not in replacements):
+    new = {x: x for x in roots}
+    nodes = newer(new, min(map(_SERIAL, replacements), default=0), replacements)
+    new.update(replacements)
+    for node in nodes:
         new[node] = rebuild(node, tuple(map(new.get, node.args, node.args)))
     return new
 
 
+def _narrowed(op: Elementwise, args: tuple[Node, ...]) -> Node:
+    return elementwise(op, *map(_narrow, args))
+
+
 def _in_memory(x: Node) -> Node:
-    return intern(Node, ew.broadcast, (x,), x.type) if isinstance(x, Immediate) else x
+    return operation(ew.broadcast, (x,), x.type) if isinstance(x, Immediate) else x
 
 
 def _narrow(x: Node) -> Node:
@@ -103,6 +116,8 @@ def _folded(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
     numbers = [x.value if type(x) is Constant else None for x in args]
     if op.fold and None not in numbers:
         return constant(op.fold(*numbers))
+    if op is not ew.where and _SPECIAL_NUMBERS.isdisjoint(numbers):
+        return None
     if 0 in numbers and (op.keeps_zero or any(numbers[index] == 0 for index in op.linear_in)):
         return constant(0)
     match op, *numbers:

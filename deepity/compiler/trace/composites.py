@@ -18,7 +18,7 @@ from deepity.compiler.ir.node import (
     Op,
     Own,
     Placeholder,
-    intern,
+    operation,
     users_of,
     walk,
 )
@@ -79,7 +79,7 @@ class InPlace:
             return None
         new = dict(zip(template.operands, nodes, strict=True))
         for op, operands, value in template.calls:
-            new[value] = intern(Node, op, tuple(map(new.get, operands, operands)), key)
+            new[value] = operation(op, tuple(map(new.get, operands, operands)), key)
         return Tensor(new[value], template.dims)
 
     def _template(self, state: Mapping[str, Shape], args: Sequence[Any]) -> _Template | None:

@@ -1,7 +1,8 @@
 """The ops that combine elements: products, reductions and rearrangements.
 
 `deepity.backends.interpreter` defines what each computes. Calling one builds its node. A gradient
-takes the result's gradient `g` and the node, and gives each argument's gradient.
+takes the result's gradient `g` and the node, and gives each argument's gradient, or a function
+that builds it if it is wanted.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NoReturn, cast
 
 import numpy as np
@@ -53,16 +55,19 @@ def _first_order_only(g: Node, node: Node) -> NoReturn:
 # Products
 
 
+@lru_cache(1024)
 def _product_type(window: Window, x: Type, weights: Type) -> Type:
     fits = weights.kind == Kind.SHARED and weights.positions == window.taps * x.width
     require(fits, (x, weights), "cannot be multiplied")
     return Type(x.kind, window.outputs, weights.width)
 
 
-def _product_gradient(g: Node, node: Node) -> tuple[Node, Node]:
+def _product_gradient(g: Node, node: Node) -> tuple[Callable[[], Node], ...]:
     (x, weights), window = node.args, node.window
-    back = product(g, transpose(weights, by=Blocks(window.taps)), by=window.reverse)
-    return back, outer(x, g, by=window)
+    return (
+        lambda: product(g, transpose(weights, by=Blocks(window.taps)), by=window.reverse),
+        lambda: outer(x, g, by=window),
+    )
 
 
 # Each output position sums, over the window's taps, its source times that tap's block of rows.

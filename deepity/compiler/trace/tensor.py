@@ -96,7 +96,7 @@ class Tensor:
     def T(self) -> Tensor:  # noqa: N802
         if self.batched:
             mixing_samples("Transposing")
-        return self.permuted(tuple(range(len(self.dims)))[::-1])
+        return Tensor(self.stored, *_reversed(self.dims, self.order))
 
     @property
     def mT(self) -> Tensor:  # noqa: N802
@@ -154,11 +154,12 @@ class Tensor:
                 f"Cannot multiply shapes {self.shape} and {weights.shape}: "
                 "a product takes (batch, ..., n) and a matrix (n, m)."
             )
+        matrix = weights.stored_in((0, 1))
         if len(self.dims) == 1:
-            return Tensor(structured.dense(self.node, weights.T.node), weights.dims[1:])
+            return Tensor(structured.dense(self.stored, matrix), weights.dims[1:], self.order)
         order = axes.with_width(self.order, len(self.dims) - 1)
         x = self.stored_in(order)
-        y = structured.product(x, weights.T.node, by=Window(size=(x.type.positions, 1)))
+        y = structured.product(x, matrix, by=Window(size=(x.type.positions, 1)))
         return Tensor(y, (*self.dims[:-1], weights.dims[1]), order)
 
     def __rmatmul__(self, other: Operand) -> Tensor:
@@ -236,18 +237,22 @@ def as_tensor(x: Operand) -> Tensor:
 
 def apply(op: Elementwise, *operands: Operand) -> Tensor:
     """An elementwise op, with NumPy's broadcasting."""
-    nodes, layouts = [], set()
+    nodes, leader = [], None
     for x in operands:
         if type(x) is float or type(x) is int:
             nodes.append(algebra.constant(x))
             continue
-        x = as_tensor(x)
+        x = x if type(x) is Tensor else as_tensor(x)
         nodes.append(x.stored)
-        if x.dims or x.batched:
-            layouts.add((x.dims, x.order))
-    if len(layouts) < 2:  # the usual case, in which nothing has to move
-        dims, order = layouts.pop() if layouts else ((), ())
-        return Tensor(algebra.elementwise(op, *nodes), dims, order)
+        if x.dims or x.stored.type.kind:
+            if leader is not None and (x.dims != leader.dims or x.order != leader.order):
+                return _broadcast_together(op, operands)
+            leader = x
+    node = algebra.elementwise(op, *nodes)
+    return Tensor(node, (), ()) if leader is None else Tensor(node, leader.dims, leader.order)
+
+
+def _broadcast_together(op: Elementwise, operands: tuple[Operand, ...]) -> Tensor:
     tensors = list(map(as_tensor, operands))
     dims = _joint_dims(tensors)
     order = _joint_order(tensors, len(dims)) if len(dims) > 1 else (0,) * len(dims)
@@ -258,6 +263,11 @@ def apply(op: Elementwise, *operands: Operand) -> Tensor:
 @lru_cache(1024)
 def _permuted(dims: Shape, order: Order, moved: tuple[int, ...]) -> tuple[Shape, Order]:
     return tuple(dims[axis] for axis in moved), tuple(map(moved.index, order))
+
+
+@lru_cache(1024)
+def _reversed(dims: Shape, order: Order) -> tuple[Shape, Order]:
+    return _permuted(dims, order, tuple(range(len(dims)))[::-1])
 
 
 def _sample_product(a: Tensor, b: Tensor) -> Tensor:

@@ -192,7 +192,7 @@ def _usable(model: PCModel, energy: Tensor, gradients: Tensors) -> Tensor:
     stands in for their size. An overflow in Adam's squares would stop learning for good.
     """
     squares = isinstance(as_optimizer(model.options.optimizer), Adam)
-    is_doubtful = model.has_poles or type(model.rule) not in (PredictiveCoding, Backprop)
+    is_doubtful = model.wiring.has_poles or type(model.rule) not in (PredictiveCoding, Backprop)
     unread = model.wiring.still_keys(model.frozen) if is_doubtful else gradients
     sums = [ops.sum(x) for key, x in gradients.items() if key not in unread]
     return ops.isfinite(sum(sums, ops.square(GRADIENT_PER_ENERGY * energy) if squares else energy))

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.compiler.autodiff.gradients import has_poles
-from deepity.compiler.ir.node import tracing
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import (
     are_finite,
@@ -239,14 +237,6 @@ class PCModel(Model[PCOptions]):
     def _settling_states(self) -> list[str]:
         followers = {term.node for term in self.terms if not term.energy.settles}
         return [name for name in self.wiring.states if name not in followers]
-
-    @cached_property
-    def has_poles(self) -> bool:
-        """Whether some layer's gradient can be NaN although the energy is finite."""
-        with tracing():
-            energy = self.energy(Query(()))
-            read = energy.reader(self.given("start", self.wiring.states))
-            return has_poles(energy.drive(term, read) for term in self.terms)
 
     def initial_variables(self, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
         variables, wiring, options = super().initial_variables(rng), self.wiring, self.options

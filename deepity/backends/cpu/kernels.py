@@ -222,7 +222,7 @@ class KernelBinder:
         x, vectors = self.buffer(kernel.reads[0]), self._result(kernel).vectors
         tallest = self.linker.jit.target.tile_rows(vectors * self._terms(kernel))
         if kernel.type.kind == Kind.BATCH or (vectors > 1 and x.type.width >= tallest):
-            return tallest, *(height for height in (5, 4, 2, 1) if height < tallest)
+            return tallest, *(height for height in (5, 4, 2) if height < tallest)
         chunks = min(x.columns, x.type.width), x.type.width % x.columns
         needed = {min(chunks[0], tallest), *(rows % tallest for rows in chunks)}
         return tuple(sorted(needed - {0}, reverse=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.integers import dot_pairs
@@ -38,7 +39,8 @@ def tiles(
 ) -> None:
     """result[row] (+)= sum over the segments and k of a[row, k] b[k], for one panel of `b`.
 
-    The listed `rows` are covered by as many tiles as fit of each of `heights`, in turn.
+    The listed `rows` are covered by tiles of these `heights`. Short ones wait on latency, so they
+    are as even as can be: sixteen rows go as 6, 5 and 5. One that is too tall repeats the last row.
 
     A panel of one vector would wait on a load for each multiply-add. With two `terms`, one load
     fetches neighbouring numbers of `a`, and alternate lanes sum the even and the odd k.
@@ -48,8 +50,10 @@ def tiles(
     upcoming = e.variable(wanted_next)
     multiply_add = partial(dot_pairs, e) if packed else e.fma
 
-    def tile(top: Int, height: int) -> None:
-        listed = [rows + (top + row) * ROW_BYTES for row in range(height)]
+    def tile(top: Int, height: int, least: int) -> None:
+        numbers = [top + row for row in range(least)]
+        numbers += [(top + row).at_most(row_count - 1) for row in range(least, height)]
+        listed = [rows + number * ROW_BYTES for number in numbers]
         lefts = [a + e.load_word(row) for row in listed]
         sums = [[e.variable(e.vector(0)) for _ in range(vectors * terms)] for _ in range(height)]
         with e.when(accumulate > 0):
@@ -91,16 +95,13 @@ def tiles(
 
     done = e.variable(e.word(0))
 
-    def fits(height: int) -> Int:
-        left = row_count - done.value
-        if not {1, height - 1}.issubset(heights):
-            return left >= height
-        # Short tiles wait on latency, so sixteen rows are quicker as 6, 5 and 5 than as 6, 6 and 4.
-        return left > (left + heights[0] - 1) // heights[0] * (height - 1)
+    def needs_more_than(height: int) -> Int:
+        left = (row_count - done.value).at_least(0)
+        return left > (left + heights[0] - 1) // heights[0] * height
 
-    for height in heights:
-        with e.repeat_while(partial(fits, height)):
-            tile(done.value, height)
+    for height, shorter in pairwise((*heights, 0)):
+        with e.repeat_while(partial(needs_more_than, shorter)):
+            tile(done.value, height, shorter + 1)
             done.value += height
 
 

@@ -26,7 +26,7 @@ from deepity.backends.cpu.bands import Runs
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Frames, Grid
 from deepity.backends.cpu.jit import Closure, Linker, Record
 from deepity.backends.cpu.layout import NOWHERE, Buffer, Buffers
-from deepity.backends.cpu.tiles import one_row, tiles
+from deepity.backends.cpu.tiles import few_rows, tiles
 from deepity.compiler.ir.node import Kind, Node, Op
 from deepity.compiler.ir.tables import Window
 from deepity.compiler.plan.fusion import Kernel
@@ -43,7 +43,8 @@ _REDUCTIONS: dict[Op, str] = {
 
 
 class KernelBinder:
-    """The `avoided` copies of weights are never made: their products read the original."""
+    """The `avoided` copies of weights are never made: their products read the original.
+    `few_samples` is the size of the batch, or 0 if that is large enough for ordinary tiles."""
 
     def __init__(
         self,
@@ -53,12 +54,12 @@ class KernelBinder:
         avoided: frozenset[Node],
         threads: int,
         runs: Runs,
-        is_one_sample: bool = False,
+        few_samples: int,
     ) -> None:
         self.linker = linker
         self.plan, self.runs = plan, runs
         self.buffers, self.threads = buffers, threads
-        self.avoided, self.is_one_sample = avoided, is_one_sample
+        self.avoided, self.few_samples = avoided, few_samples
         # Layers of one shape share their tables.
         self._parts, self._runs_of = cache(segments.parts_of), cache(segments.runs_of)
         self._tap_sets = cache(lambda window: len(np.unique(segments.tap_sets(window))))
@@ -204,8 +205,8 @@ class KernelBinder:
     def _tiles(self, kernel: Kernel, b_step: int) -> Closure:
         x, vectors = kernel.reads[0], self._result(kernel).vectors
         is_dense = kernel.op is st.product and kernel.type.positions == 1
-        if self.is_one_sample and is_dense and not _is_integer(kernel):
-            return self.linker.closure(one_row, vectors=vectors)
+        if self.few_samples and is_dense and not _is_integer(kernel):
+            return self.linker.closure(few_rows, vectors=vectors, height=self.few_samples)
         return self.linker.closure(
             tiles,
             b_step,

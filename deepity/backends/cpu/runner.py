@@ -19,6 +19,7 @@ from deepity.backends.cpu.layout import Arena, Buffer, Buffers, Plain, aligned_z
 from deepity.backends.cpu.phases import Arranger, least_split_samples, splits_samples
 from deepity.backends.cpu.placement import place
 from deepity.backends.cpu.threads import PART_CYCLES, POOL, SHORT_CYCLES, Trials
+from deepity.backends.cpu.tiles import FEW_ROWS
 from deepity.backends.cpu.transfers import Transfer
 from deepity.backends.sizes import Calls, Sizes
 from deepity.compiler.ir.node import SCALAR, ConstantArray, Kind, Node, Variable
@@ -194,11 +195,12 @@ class _Executable:
         avoided = frequencies.unrepaid(self.plan, batch)
         if batch <= dots.MOST_SAMPLES:
             avoided |= self.avoidable
-        if (key := (split_samples, avoided, batch == 1, is_long)) not in self.commands:
+        few = batch * (batch <= FEW_ROWS)
+        if (key := (split_samples, avoided, few, is_long)) not in self.commands:
             transfers = *self.inward.values(), *self.outward.values()
             with linking(self.jit) as linker:
                 binder = KernelBinder(
-                    linker, self.plan, self.buffers, avoided, self.threads, self.runs, batch == 1
+                    linker, self.plan, self.buffers, avoided, self.threads, self.runs, few
                 )
                 arranger = Arranger(binder, split_samples, self.threads > 1, self.placement)
                 commands = arranger.program(transfers, cut=is_long)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.integers import dot_pairs
 from deepity.backends.cpu.segments import ROW_BYTES, SEGMENT_BYTES, SEGMENTS_AHEAD
 
-LONE_ROW_SUMS = 4
+FEW_ROWS, MOST_SUMS = 3, 4
 
 
 def tiles(
@@ -105,7 +105,7 @@ def tiles(
             done.value += height
 
 
-def one_row(
+def few_rows(
     e: Emitter,
     result: Int,
     accumulate: Int,
@@ -119,28 +119,38 @@ def one_row(
     /,
     *,
     vectors: int,
+    height: int,
 ) -> None:
-    """As `tiles`, whose further arguments it needs none of.
+    """As `tiles`, for up to `height` rows. It needs none of the further arguments.
 
-    A lone row would wait on each multiply-add, so it keeps several sums.
+    So few rows would wait on each multiply-add, so each keeps several sums.
     """
-    row_bytes, left = vectors * e.vector_bytes, a + e.load_word(rows)
-    sums = [[e.variable(e.vector(0)) for _ in range(vectors)] for _ in range(LONE_ROW_SUMS)]
+    ways = min(MOST_SUMS, 2 ** ((e.target.tile_rows(vectors) // height).bit_length() - 1))
+    listed = [rows + (row_count - 1).at_most(row) * ROW_BYTES for row in range(height)]
+    row_bytes, lefts = vectors * e.vector_bytes, [a + e.load_word(row) for row in listed]
+    # For each way, row and vector.
+    sums = [
+        [[e.variable(e.vector(0)) for _ in range(vectors)] for _ in listed] for _ in range(ways)
+    ]
     with e.loop(segments, segments + count * SEGMENT_BYTES, SEGMENT_BYTES) as segment:
         a_start, b_start, length = (e.load_word(segment, field) for field in range(3))
-        whole = length & -LONE_ROW_SUMS
-        for start, stop, chains in ((0, whole, sums), (whole, length, sums[:1])):
-            with e.loop(start, stop, len(chains)) as k:
-                factors, weights = left + a_start + k * e.itemsize, b + b_start + k * row_bytes
-                for ahead, totals in enumerate(chains):
-                    factor = e.load_repeated(factors, ahead * e.itemsize, 1)
-                    for index, total in enumerate(totals):
-                        weight = e.load(weights, ahead * row_bytes + index * e.vector_bytes)
-                        total.value = e.fma(factor, weight, total.value)
-    for index, column in enumerate(zip(*sums, strict=True)):
-        address = result + e.load_word(rows, 1) + index * e.vector_bytes
+        whole = length & -ways
+        for start, stop, used in ((0, whole, sums), (whole, length, sums[:1])):
+            with e.loop(start, stop, len(used)) as k:
+                column, b_row = a_start + k * e.itemsize, b + b_start + k * row_bytes
+                for ahead, way in enumerate(used):
+                    weights = _lanes_for(e, [b_row + ahead * row_bytes], vectors, 1)
+                    for left, totals in zip(lefts, way, strict=True):
+                        factor = e.load_repeated(left + column, ahead * e.itemsize, 1)
+                        for total, weight in zip(totals, weights, strict=True):
+                            total.value = e.fma(factor, weight, total.value)
+    finished = []
+    for number, index in product(range(height), range(vectors)):
+        address = result + e.load_word(listed[number], 1) + index * e.vector_bytes
         so_far = (accumulate > 0).select(e.load(address), 0)
-        e.store(sum((total.value for total in column), so_far), address)
+        finished.append((sum((way[number][index].value for way in sums), so_far), address))
+    for value, address in finished:  # only now, since a row may be repeated
+        e.store(value, address)
 
 
 def _lanes_for(e: Emitter, rows: Sequence[Int], vectors: int, terms: int) -> list[Real]:

@@ -189,7 +189,8 @@ class Executor:
         share = step.share if step else ALONE.share_of(count)
         with self.lock:
             dtype = self.ready(model).dtype
-            return self.rng.integers(HASH_RANGE, size=(share.whole, 2))[share.samples].astype(dtype)
+            fractions = self.rng.random((share.whole, 2), np.float32)  # quicker than `integers`
+            return (HASH_RANGE * fractions[share.samples]).astype(dtype)
 
     def _short_programs(self, model: Model[Any], lengths: Lengths, count: int) -> Programs:
         """Each length has buffers of its own, so those used longest ago make room."""

@@ -100,7 +100,9 @@ class Data:
         batch, dtype = {}, self.workspace.dtype
         for port, part, form in self.arrays:
             if chosen is not None:
-                part = part[chosen]
+                # `take` is quicker than indexing, unless it must first copy the whole.
+                is_listed = type(chosen) is ndarray and part.flags.c_contiguous
+                part = part.take(chosen, 0) if is_listed else part[chosen]
             if form:
                 part = form.expanded(part, port.shape, dtype)
             elif part.ndim > 2:

@@ -180,8 +180,9 @@ def test_a_results_memory_is_used_again_only_once_nothing_refers_to_it():
 
 
 MOVES = {
-    "slice": (lambda xp, x: x[:, :, 3:30], moves.take_runs),
-    "join": (lambda xp, x: xp.concat([x[:, :, :5], x], axis=2), moves.take_runs),
+    "slice": (lambda xp, x: x[:, :, 3:30], moves.take_columns),
+    "join": (lambda xp, x: xp.concat([x[:, :, :5], x], axis=2), moves.take_columns),
+    "corner": (lambda xp, x: x[:, 2:, 3:30], moves.take_runs),
     "transpose": (lambda xp, x: x @ xp.permute_dims(x, (0, 2, 1)), moves.take_upright),
     "rows": (lambda xp, x: x[:, 1::2], moves.take_rows),
     "reversal": (lambda xp, x: x[:, :, ::-1], moves.take),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,13 @@ def take_command(linker: Linker, grid: Grid, sources: Table, x: Buffer, result: 
     offsets = _take_offsets(sources, x)
     if len(offsets) == 1 and x.columns % x.lanes == result.columns % x.lanes == 0:
         rows = offsets.reshape(result.type[1:])
+        step = x.view().position if len(rows) > 1 else x.view().sample
+        moved_down = np.where(
+            rows[0] == ABSENT, ABSENT, rows[0] + step * np.arange(len(rows))[:, None]
+        )
+        is_even = len(rows) in (1, x.type.positions) and np.array_equal(rows, moved_down)
+        if is_even and (found := _runs(rows[:1], result)) is not None:
+            return linker.closure(take_columns, grid, x.view(), found, step)
         for routine, listed in ((take_upright, _upright_vectors), (take_runs, _runs)):
             if (found := listed(rows, result)) is not None:
                 return linker.closure(routine, grid, x.view(), found)
@@ -119,15 +127,32 @@ def _runs(offsets: NDArray[Any], result: Buffer) -> NDArray[Any] | None:
     return table(first, filled[0] @ 2**lanes, last, filled[1] @ 2**lanes)
 
 
+def _run_reader(e: Emitter, runs: Int, number: Int) -> Callable[[Int], Real]:
+    """What gives this vector of the result, from where the source starts."""
+    first, first_lanes, last, last_lanes = (e.load_word(runs, 4 * number + n) for n in range(4))
+    in_first, in_last = e.truths(first_lanes), e.truths(last_lanes)
+    return lambda source: in_last.select(
+        e.load_unaligned(source, last), in_first.select(e.load_unaligned(source, first), 0)
+    )
+
+
 def take_runs(e: Emitter, call: Int, /, grid: Grid, x: View, runs: Int) -> None:
     context, vectors = Context.load(e, call), grid.row_bytes // e.vector_bytes
     with each_row(e, context, grid) as (panel, sample, position, row), e.loop(0, vectors) as index:
-        listed = runs + ((position * grid.panels + panel) * vectors + index) * 4 * WORD
-        source, value = x.now(context.when, sample=sample), e.vector(0)
-        for run in (0, 2):
-            lanes = e.truths(e.load_word(listed, run + 1))
-            value = lanes.select(e.load_unaligned(source, e.load_word(listed, run)), value)
-        e.store(value, row, index * e.vector_bytes)
+        read = _run_reader(e, runs, (position * grid.panels + panel) * vectors + index)
+        e.store(read(x.now(context.when, sample=sample)), row, index * e.vector_bytes)
+
+
+def take_columns(e: Emitter, call: Int, /, grid: Grid, x: View, runs: Int, step: Int) -> None:
+    """Every row has the same runs, `step` bytes on from the one before."""
+    context, vectors = Context.load(e, call), grid.row_bytes // e.vector_bytes
+    with each_chunk(e, context, grid) as chunk, e.loop(0, vectors) as index:
+        read = _run_reader(e, runs, chunk.panel * vectors + index)
+        corner = x.now(context.when, 0, chunk.sample, chunk.position)
+        with e.loop(0, chunk.samples * chunk.positions) as row:
+            e.store(
+                read(corner + row * step), chunk.tile + index * e.vector_bytes, row * grid.row_bytes
+            )
 
 
 def _upright_vectors(offsets: NDArray[Any], result: Buffer) -> NDArray[Any] | None:

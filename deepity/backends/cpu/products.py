@@ -88,21 +88,23 @@ def each_pass(
     depth = (OUTER_DEPTH // is_within.select(runs.length, context.count)).at_least(1)
     size = (chunk.samples - 1) * tap_bytes + chunk.positions * grid.row_bytes
     together = is_within.select(e.word(1), OUTER_DEPTH)
+    span, (_, last_frame) = depth.at_most(runs.frames), frames.range(context)
     with (
         in_passes(e, context, chunk.tile, size) as one_pass,
-        sample_blocks(e, context, frames, together) as (frame, sample, last),
+        sample_blocks(e, context, frames, together, span) as (frame, sample, last),
         e.loop(0, runs.most, depth) as done,
         one_pass() as held,
         e.loop(0, chunk.samples) as tap,
     ):
         start, stop = (e.load_word(runs.starts, chunk.sample + tap + end) for end in (0, 1))
         first = (start + done).at_most(stop)
-        listed = runs.segments + first * SEGMENT_BYTES, (stop - first).at_most(depth)
+        count = (stop - first).at_most(depth) * (last_frame - frame).at_most(span)
+        listed = runs.segments + first * SEGMENT_BYTES, count
         has_more = first + depth < stop
         following = runs.segments + has_more.select(first + depth, start) * SEGMENT_BYTES
         ahead = (
             e.load_word(following, field)
-            + has_more.select(e.word(0), is_within.select(view.sample, view.frame))
+            + has_more.select(e.word(0), is_within.select(view.sample, span * view.frame))
             for field, view in enumerate((x, y))
         )
         longest = is_within.select(runs.length, last - sample)

@@ -68,10 +68,11 @@ def reduce_columns(
 
 @contextmanager
 def sample_blocks(
-    e: Emitter, context: Context, frames: Frames, size: Word = SUM_BLOCK
+    e: Emitter, context: Context, frames: Frames, size: Word = SUM_BLOCK, span: Word = 1
 ) -> Iterator[tuple[Int, Int, Int]]:
-    """All that a sum over the batch covers, in blocks: a frame, a first sample and a stop."""
-    with e.loop(*frames.range(context)) as frame, e.loop(0, context.count, size) as first:
+    """All that a sum over the batch covers, in blocks: a frame, a first sample and a stop.
+    A block may `span` several frames."""
+    with e.loop(*frames.range(context), span) as frame, e.loop(0, context.count, size) as first:
         yield frame, first, (first + size).at_most(context.count)
 
 

@@ -44,6 +44,7 @@ class Runs(NamedTuple):
     length: Any  # the greatest, if they run along a sample's positions; 0 if along the samples
     x_step: Any
     y_step: Any
+    frames: Any = 1  # that a pass may span. If several, the one segment is listed for each.
 
 
 def table(*columns: Any) -> NDArray[np.int64]:
@@ -106,6 +107,10 @@ def parts_of(
 
 def runs_of(window: Window, x: View, y: View) -> Runs:
     """Segments go down an image's columns, or if those are short, across the samples."""
+    if x.frame and len(window.links.taps) == window.taps == window.outputs == 1 and not x.position:
+        frames = np.arange(OUTER_DEPTH)
+        segments = table(frames * x.frame, frames * y.frame, UNLIMITED)
+        return Runs(starts_of(np.ones(1)), segments, 1, 0, x.sample, y.sample, OUTER_DEPTH)
     order = np.argsort(window.links.taps, kind="stable")
     positions, taps, sources = (each[order] for each in window.links)
     steps = (1, window.stride[0]) if window.transposed else (window.stride[0], 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -62,10 +62,10 @@ class _DenseCell(Cell):
             "bias_hh_l0": bias,
         }
 
-    def _drives(self, x: Tensor, side: str, parameters: dict[str, Tensor]) -> list[Tensor]:
-        """Of each gate, from the input ("ih") or from the state ("hh")."""
-        parts = (_split(parameters[f"{name}_{side}_l0"], self.gates) for name in ("weight", "bias"))
-        return [x @ weight.T + bias for weight, bias in zip(*parts, strict=True)]
+    def _drives(self, x: Tensor, h: Tensor, parameters: dict[str, Tensor]) -> Iterator[Tensor]:
+        """Of all the gates: from the input, and then from the state."""
+        for source, side in ((x, "ih"), (h, "hh")):
+            yield source @ parameters[f"weight_{side}_l0"].T + parameters[f"bias_{side}_l0"]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.width})"
@@ -79,7 +79,7 @@ class GRU(_DenseCell):
 
     def step(self, x: Tensor, before: Sequence[Tensor], **parameters: Tensor) -> list[Tensor]:
         (h,) = before
-        given, own = self._drives(x, "ih", parameters), self._drives(h, "hh", parameters)
+        given, own = (_split(drives, 3) for drives in self._drives(x, h, parameters))
         reset, keep = ops.sigmoid(given[0] + own[0]), ops.sigmoid(given[1] + own[1])
         new = ops.tanh(given[2] + reset * own[2])
         return [new + keep * (h - new)]
@@ -94,8 +94,8 @@ class LSTM(_DenseCell):
 
     def step(self, x: Tensor, before: Sequence[Tensor], **parameters: Tensor) -> list[Tensor]:
         h, c = before
-        given, own = self._drives(x, "ih", parameters), self._drives(h, "hh", parameters)
-        return _gated([a + b for a, b in zip(given, own, strict=True)], c, ops.sigmoid)
+        given, own = self._drives(x, h, parameters)
+        return _gated(given + own, c, ops.sigmoid)
 
 
 @dataclass(frozen=True)
@@ -132,11 +132,10 @@ class ConvLSTM(Cell):
 
     def step(self, x: Tensor, before: Sequence[Tensor], **parameters: Tensor) -> list[Tensor]:
         (h, c), pad = before, self.kernel // 2
-        parts = (_split(parameters[name], 4) for name in ("weight_ih", "weight_hh", "bias"))
-        drives = [
-            conv2d(x, given, 1, pad) + conv2d(h, own, 1, pad) + bias.reshape(-1, 1, 1)
-            for given, own, bias in zip(*parts, strict=True)
-        ]
+        given, own = (
+            conv2d(y, parameters[f"weight_{side}"], 1, pad) for y, side in ((x, "ih"), (h, "hh"))
+        )
+        drives = given + own + parameters["bias"].reshape(-1, 1, 1)
         return _gated(drives, c, _hard_sigmoid if self.hard_gates else ops.sigmoid)
 
 
@@ -153,13 +152,12 @@ class RectifiedErrors(Layer):
 
 
 def _split(stacked: Tensor, count: int) -> list[Tensor]:
-    """Weights are split once a call, where their product would be at every step."""
     size = stacked.dims[0] // count
-    return [stacked[index * size : (index + 1) * size] for index in range(count)]
+    return [stacked[:, index * size : (index + 1) * size] for index in range(count)]
 
 
-def _gated(drives: list[Tensor], c: Tensor, gate: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    admit, keep, new, show = drives
+def _gated(drives: Tensor, c: Tensor, gate: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    admit, keep, new, show = _split(drives, 4)
     c = gate(keep) * c + gate(admit) * ops.tanh(new)
     return [gate(show) * ops.tanh(c), c]
 

@@ -112,7 +112,7 @@ def _small_tanh(e: Emitter, x: Real) -> Real:
 
 def _sigmoid(e: Emitter, x: Real) -> Real:
     bias = _FORMATS[e.itemsize].exponent_bias
-    power, r = _reduced(e, _clamped(-x, (1 - bias) * math.log(2), (bias + 1) * math.log(2)))
+    power, r = _reduced(e, -_clamped(x, -(bias + 1) * math.log(2), (bias - 1) * math.log(2)))
     even, odd = _pade(e, r)
     return (even - odd) / e.fma(power, even + odd, even - odd)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.batch import variable
 from deepity.compiler.trace.composites import InPlace
-from deepity.compiler.trace.tensor import Tensor, Tensors
+from deepity.compiler.trace.tensor import Shape, Tensor, Tensors, as_tensor
 from deepity.optimizers.methods import Adam, AdamW, Optimizer
 
 REGIME = "optimizer/regime"  # the variable exists once Adam's moments are kept in units
@@ -50,7 +50,7 @@ def optimizer_step(
 
     changed: Tensors = {}
     counters, is_same_regime = optimizer.counters, None
-    if scales and type(optimizer) in (Adam, AdamW):
+    if scales and _has_units(optimizer):
         regime = value(REGIME) if scales.regime is None else scales.regime
         changed[REGIME] = ops.where(allowed, regime, value(REGIME))
         counters, is_same_regime = (*counters, "scale"), regime == value(REGIME)
@@ -67,6 +67,22 @@ def optimizer_step(
         for name, x in _step(optimizer, *args, **state).items():
             changed[key if name is None else f"{scope}/{name}/{key}"] = x
     return changed
+
+
+def without_units(optimizer: Optimizer, shapes: Mapping[str, Shape]) -> Tensors:
+    """The variables of these weights' optimiser, converted for steps that are given no scales."""
+    changed: Tensors = {}
+    for key, dims in shapes.items() if _has_units(optimizer) else ():
+        names = {x: f"optimizer/{x}/{key}" for x in ("scale", *optimizer.slots)}
+        scale = variable(names["scale"])
+        moments = {x: variable(names[x], dims) for x in optimizer.slots}
+        converted = _converted(moments, ops.where(scale, scale, 1)) | {"scale": as_tensor(1)}
+        changed |= {names[x]: value for x, value in converted.items()}
+    return changed
+
+
+def _has_units(optimizer: Optimizer) -> bool:
+    return type(optimizer) in (Adam, AdamW)
 
 
 def _step(

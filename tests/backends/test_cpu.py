@@ -131,7 +131,25 @@ def test_few_rows_read_large_weights_untransposed(options, monkeypatch):
             assert_close(fused.settle(clamp, 6).states, plain.settle(clamp, 6).states, 1e-7)
     _, runners = fused._executor.programs[fused._model.signature]
     step, *_ = (x for recipe, x in runners.items() if training_step in recipe)
-    assert len(step.calls.buffers.avoidable) == (2 if options in ({}, {"rule": "backprop"}) else 0)
+    assert len(step.calls.buffers.avoidable(True)) >= 2
+    assert not step.calls.buffers.avoidable(False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("channels", "stride"), [(1, 1), (1, 2), (2, 2), (3, 1)])
+def test_an_images_gradient_is_taken_by_dot_products(channels, stride, dtype):
+    layers = [dp.Convolution(21, 3, 3, stride, stride, 1, 0), dp.TanH(), dp.GlobalAvgPool()]
+    fused, plain = (
+        dp.PCN(layers, input_shape=(channels, 13, 10), dtype=dtype, fuse=fuse).configure(seed=0)
+        for fuse in (True, False)
+    )
+    images = np.random.default_rng(0).normal(size=(11, channels, 13, 10))
+    for rows in (11, 1):
+        assert_close(*(net.input_gradients(images[:rows]) for net in (fused, plain)), 1e-5)
+    ((_, runners),) = fused._executor.programs.values()
+    (runner,) = runners.values()
+    lanes = Target.host().vector_bytes // np.dtype(dtype).itemsize
+    assert len(runner.calls.buffers.avoidable(False)) == (2 * channels < lanes)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

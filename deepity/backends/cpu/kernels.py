@@ -166,7 +166,10 @@ class KernelBinder:
             (sample_bytes, grid.row_bytes),
         )
         if is_avoided:
-            return closure(dots.dots, grid, x.view(), y.view(), parts)
+            fields = grid, x.view(), y.view(), parts, kernel.type.width
+            return closure(
+                dots.dots, *fields, at_once=min(kernel.type.width, dots.MOST_AT_ONCE, x.lanes)
+            )
         segment_bytes = min(x.columns, x.type.width) * y.row_bytes
         depth = max(1, int(WEIGHTS_IN_CACHE * self.linker.jit.target.first_cache) // segment_bytes)
         passes = depth, depth * segment_bytes, tile_rows, self._tiles(kernel, y.row_bytes)

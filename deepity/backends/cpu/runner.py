@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -146,6 +146,7 @@ class _Executable:
             {name: Transfer(self.buffers[x], way) for name, x in ends if x.type.kind == Kind.BATCH}
             for ends, way in ((plan.program.arguments.items(), False), (plan.results.items(), True))
         )
+        self.avoidable = cache(partial(dots.avoidable_transposes, plan, arena.lanes))
         self.commands: dict[Hashable, tuple[list[Closure], Linker]] = {}
         self.prepared: object = None  # for which weights, and by what, transposes were last made
 
@@ -177,10 +178,6 @@ class _Executable:
         return int(once + sizes.steps * each_step)
 
     @cached_property
-    def avoidable(self) -> frozenset[Node]:
-        return dots.avoidable_transposes(self.plan)
-
-    @cached_property
     def _costs(self) -> list[Cost]:
         """Of the kernels outside loops, and of one step of those inside."""
         costs: list[list[Cost]] = [[], []]
@@ -193,8 +190,7 @@ class _Executable:
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
         split_samples |= batch > min(self.placement.blocking.samples.values(), default=batch)
         avoided = frequencies.unrepaid(self.plan, batch)
-        if batch <= dots.MOST_SAMPLES:
-            avoided |= self.avoidable
+        avoided |= self.avoidable(batch <= dots.MOST_SAMPLES)
         few = batch * (batch <= FEW_ROWS)
         if (key := (split_samples, avoided, few, is_long)) not in self.commands:
             transfers = *self.inward.values(), *self.outward.values()

@@ -20,7 +20,7 @@ from deepity.compiler.trace.context import outside_layers
 from deepity.compiler.trace.tensor import Tensor, Tensors
 from deepity.errors import one_of, refuse
 from deepity.optimizers.methods import Adam, as_optimizer
-from deepity.optimizers.step import Scales, optimizer_step
+from deepity.optimizers.step import optimizer_step, without_units
 from deepity.rules.model import buffer_statistics
 from deepity.rules.pc.compatibility import check_training
 from deepity.rules.pc.energy import NetworkEnergy
@@ -95,11 +95,14 @@ def _in_mid_batch(trial: Trial, start: Tensors) -> tuple[Tensors, Tensors]:
     model, energy, options = trial.model, trial.energy, trial.model.options
 
     def learn(gradients: Tensors, changed: Tensors) -> Tensors:
-        scales = Scales({}) if trial.query.keeps_changes else None
-        return changed | model.optimized(_unnudged(model, gradients), changed, scales)
+        return changed | model.optimized(_unnudged(model, gradients), changed)
 
     early: Tensors = {}
     changed: Tensors = {}
+    if trial.query.keeps_changes:  # earlier steps, by another rule, may have left units
+        still = model.wiring.still_keys(model.frozen)
+        shapes = {key: x.dims for key, x in energy.weights.items() if key not in still}
+        changed = without_units(as_optimizer(options.optimizer), shapes)
     if model.direct:
         early = model.direct.weight_gradients(energy, trial.forward.states)
         changed = learn(early, changed)
@@ -109,7 +112,7 @@ def _in_mid_batch(trial: Trial, start: Tensors) -> tuple[Tensors, Tensors]:
     trial.outcomes.append(model.settle(energy, start, trial.query, *incremental))
     settling = trial.outcomes[-1].settling
     gradients = settling.energy.weight_gradients(settling.states)
-    changed = settling.memories[-1] if incremental else learn(gradients, changed)
+    changed = changed | settling.memories[-1] if incremental else learn(gradients, changed)
     if model.direct:
         slopes = _unnudged(model, model.direct.psi_gradients(settling.energy, settling.states))
         optimizer, rates = (

@@ -230,6 +230,21 @@ def test_moments_from_shallow_settling_are_converted_and_saved(tmp_path):
     assert_identical(loaded.state_dict(), net.state_dict())
 
 
+def test_incremental_pc_takes_over_moments_that_are_in_units():
+    def moments(net):
+        found = net._snapshot().progress.variables
+        return found["optimizer/mean/0.weight"] * found["optimizer/scale/0.weight"]
+
+    net = tower(6, dtype="float64").configure(seed=0, inference_rate=0.02)
+    net.train_step(X, Y, 8)
+    before = moments(net)
+    net.set_use_ipc()
+    with pytest.warns(UserWarning, match="no error reaches"):
+        net.train_step(X, Y, 2)
+    np.testing.assert_allclose(moments(net), 0.9**2 * before, rtol=1e-12)
+    assert net._snapshot().progress.variables["optimizer/scale/0.weight"] == 1
+
+
 def test_an_unfrozen_layer_starts_as_pytorchs_does():
     net = tower(2).configure(seed=0, learning_rate=1e-5)
     net.freeze("input->h1")

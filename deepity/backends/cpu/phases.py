@@ -30,6 +30,7 @@ from deepity.compiler.trace.structured import product
 # A thread that takes its own samples reads all the weights. These many repay that, for weights
 # that stay in its cache and for those that do not.
 SAMPLES_FOR_CACHED, SAMPLES_FOR_STREAMED = 4, 16
+LOOP_CACHES = 4
 LEAST_BUSY = 0.8  # the share of the threads' time that uneven parts may leave in use
 
 
@@ -202,5 +203,7 @@ def least_split_samples(plan: Plan, buffers: Buffers, target: Target, threads: i
             (divisible if has_enough else whole).add(weights)
     spared, left = (sum(x.nbytes for x in each) for each in (divisible, whole))
     served = sum(x.nbytes * count for x, count in rows.items())
-    each = SAMPLES_FOR_STREAMED if spared > max(target.second_cache, left) else SAMPLES_FOR_CACHED
+    # Threads that share a loop's products meet at every step, which is worth some streaming.
+    room = target.second_cache * (LOOP_CACHES if any(x.loop for x in plan.blocks) else 1)
+    each = SAMPLES_FOR_STREAMED if spared > max(room, left) else SAMPLES_FOR_CACHED
     return math.ceil(each * (spared + left) / max(1, served)) * threads if threads > 1 else 0

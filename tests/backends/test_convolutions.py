@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import deepity as dp
-from deepity.backends.cpu import CPUBackend, frequencies, winograd
+from deepity.backends.cpu import CPUBackend, frequencies, winograd, winograd_gradients
+from deepity.backends.cpu.jit import Linker
 from deepity.compiler.ir.tables import Window
 from tests.support.compare import assert_close, assert_identical
 
@@ -38,6 +39,15 @@ def drawn(seed, is_winograd):
     return layer, lambda x, w, b: function(x, w, b, stride, padding), shape
 
 
+def forced(monkeypatch):
+    """Take Winograd's way even where it is the slower. Gives the routines that are then used."""
+    used, closure = set(), Linker.closure
+    monkeypatch.setattr(Linker, "closure", lambda *x, **k: used.add(x[1]) or closure(*x, **k))
+    monkeypatch.setattr(frequencies, "_saving", lambda _: 1e9)
+    monkeypatch.setattr(frequencies, "LEAST_SHARED", 0)
+    return used
+
+
 def results(layer, shape, **settings):
     first = dp.Convolution(shape[1], 1, 1)
     net = dp.PCN(first, layer, input_shape=shape[1:], **settings).configure(seed=0, rule="backprop")
@@ -50,10 +60,7 @@ def results(layer, shape, **settings):
     ("seed", "is_winograd"), [*product(range(6), [0]), *product(range(14), [1])]
 )
 def test_values_and_gradients_equal_pytorchs(seed, is_winograd, monkeypatch):
-    tilings, tiling = [], winograd.tiling
-    monkeypatch.setattr(winograd, "tiling", lambda *x: tilings.append(x) or tiling(*x))
-    if is_winograd:  # even where it is the slower
-        monkeypatch.setattr(frequencies, "_saving", lambda _: 1e9)
+    used = forced(monkeypatch) if is_winograd else None
     layer, function, shape = drawn(seed, is_winograd)
     dtype, tolerance = ("float32", 1e-5) if seed % 5 < 4 else ("float64", 1e-13)
     net, X, ours = results(layer, shape, dtype=dtype)
@@ -63,16 +70,36 @@ def test_values_and_gradients_equal_pytorchs(seed, is_winograd, monkeypatch):
     ((output - 1).square().sum() / 2 / len(X)).backward()
     expected = {"output": output.detach().numpy()} | {k: w.grad.numpy() for k, w in weights.items()}
     assert_close(ours, expected, tolerance)
-    assert tilings or not is_winograd
+    if is_winograd:
+        assert winograd.convolve in used
+        assert (winograd_gradients.correlate in used) == (type(layer) is dp.Convolution)
 
 
 @pytest.mark.parametrize("is_winograd", [False, True])
 @pytest.mark.parametrize("seed", [0, 5])
 def test_the_number_of_threads_changes_no_bit(seed, is_winograd, monkeypatch):
     if is_winograd:
-        monkeypatch.setattr(frequencies, "_saving", lambda _: 1e9)
+        forced(monkeypatch)
     layer, _, shape = drawn(seed, is_winograd)
-    assert_identical(*(results(layer, shape, device=CPUBackend(n))[2] for n in (1, 3)))
+    alone, *others = (results(layer, shape, device=CPUBackend(n))[2] for n in (1, 3, 7))
+    for found in others:
+        assert_identical(found, alone)
+
+
+def test_winograd_sums_a_gradient_over_frames_and_within_a_loop(monkeypatch):
+    used, rng = forced(monkeypatch), np.random.default_rng(0)
+    frames, Y = rng.normal(size=(4, 3, 17, 7, 9)), rng.normal(size=(3, 18, 7, 9))
+
+    def trained(fuse):
+        settings = {"input_shape": (17, 7, 9), "dtype": "float64", "fuse": fuse}
+        cell = dp.FeedbackChain(dp.ConvLSTM(18, 3), **settings).configure(seed=0)
+        layers = [dp.Convolution(n, 3, 3, 1, 1, 1, 1) for n in (16, 18)]
+        net = dp.PCN(layers, **settings).configure(seed=0, use_ipc=True, inference_rate=0.05)
+        net.train_step(frames[0], Y, 4)
+        return cell.gradients(sequence=frames, Y=Y) | net.state_dict()
+
+    assert_close(trained(True), trained(False), 1e-9)
+    assert winograd_gradients.correlate in used
 
 
 @pytest.mark.parametrize("transposed", [False, True])

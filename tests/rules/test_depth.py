@@ -239,6 +239,7 @@ def test_incremental_pc_takes_over_moments_that_are_in_units():
     net.train_step(X, Y, 8)
     before = moments(net)
     net.set_use_ipc()
+    net.set_learning_rate(1e-300)  # so that no error arises in the first layer
     with pytest.warns(UserWarning, match="no error reaches"):
         net.train_step(X, Y, 2)
     np.testing.assert_allclose(moments(net), 0.9**2 * before, rtol=1e-12)

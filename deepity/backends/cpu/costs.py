@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from deepity.backends.cpu.frequencies import transformed_outer
 from deepity.backends.cpu.layout import Buffer
 from deepity.compiler.ir.node import Kind
 from deepity.compiler.plan.fusion import Kernel
@@ -40,6 +41,8 @@ def cost_of(kernel: Kernel, result: Buffer) -> Cost:
         return Cost(fixed=3 * work // kernel.type.positions, per_sample=own + work // 2)
     if kernel.op in (st.outer, st.depthwise_outer):
         work = vectors * kernel.inputs[1].type.positions // 2
+    elif kernel.op is transformed_outer:
+        work = vectors * kernel.inputs[1].type.positions // 16
     elif kernel.op in (st.sample_product, st.sample_outer):
         work = vectors * kernel.inputs[1].type.positions // anchor.taps // 2
     elif kernel.op is st.depthwise:

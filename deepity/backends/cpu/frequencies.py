@@ -18,20 +18,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepity.backends.cpu.emitter import Emitter, Real
-from deepity.compiler.ir.node import Node
+from deepity.compiler.ir.node import Node, Op, Type
 from deepity.compiler.ir.program import Program
 from deepity.compiler.ir.tables import Window, pixel_numbers
 from deepity.compiler.passes.rewriting import with_replaced
 from deepity.compiler.plan.plan import Plan
-from deepity.compiler.trace.structured import Structured, product
+from deepity.compiler.trace.structured import Structured, outer, product
 
 WIDEST_PATCH, WIDEST_SIDE = 6, 4  # in the input, and in the output
 # The points are infinity, these with either sign, and for the widest patch 0. They round far less
 # than 1 and 2 do.
 NEAR, FAR = 0.625, 1.5
 LEAST_CHANNELS, LEAST_SAVING = 16, 0.1
-# In multiplications: to transform one number, and for each extra weight that a batch must read.
-TRANSFORM_COST, WEIGHT_COST = 10, 32
+LEAST_SHARED = 32  # channels on one side, for threads to divide a weight's gradient
+# In multiplications: to transform one number; and for each extra weight that a batch must read, or
+# whose gradient it must sum.
+TRANSFORM_COST, WEIGHT_COST, GRADIENT_COST = 10, 32, 96
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,12 @@ class Form:
         down, across = along[0][None, :, None, :, None, :], along[1][:, None, :, None, :, None]
         return pixel_numbers(down, across, window.reverse.output_size)
 
+    def targets(self) -> NDArray[np.int64]:
+        """Likewise the output's, which must have one phase."""
+        down, across = (np.arange(n * self.side).reshape(n, 1, -1) for n in self.patches)
+        places = down[None, :, None, :, None, :], across[:, None, :, None, :, None]
+        return pixel_numbers(*places, self.window.output_size)
+
     def saving(self, inputs: int, outputs: int) -> float:
         """For one sample, in products of one pixel with one tap."""
         made, frequencies, read = self.is_needed.shape
@@ -115,53 +123,72 @@ class Form:
 
 form_of = lru_cache(Form)
 
-transformed_weights = Structured(
-    "transformed_weights",
-    result_type=lambda window, x: x._replace(
-        positions=x.positions // window.taps * int(form_of(window).is_needed.sum())
-    ),
+
+def _in_frequencies(window: Window, weights: Type) -> Type:
+    blocks = int(form_of(window).is_needed.sum())
+    return weights._replace(positions=weights.positions // window.taps * blocks)
+
+
+def _with_choice(op: Structured) -> Structured:
+    """It takes a third argument in frequencies, and reads it if the batch repays making that."""
+    return replace(
+        op,
+        name=f"winograd_{op.name}",
+        result_type=lambda window, x, y, _: op.result_type(window, x, y),
+        linear_in=(0,),
+        variant_of=op,
+    )
+
+
+transformed_weights = Structured("transformed_weights", result_type=_in_frequencies)
+transformed_outer = Structured(
+    "transformed_outer",
+    result_type=lambda window, x, g: _in_frequencies(window, outer.result_type(window, x, g)),
+    linear_in=(0, 1),
+    sums_over_batch=True,
 )
-# It takes the weights in both forms, since which is the quicker depends on the batch.
-_product = replace(
-    product,
-    name="winograd_product",
-    result_type=lambda window, x, weights, _: product.result_type(window, x, weights),
-    linear_in=(0,),
-    variant_of=product,
-)
+_product, _outer = _with_choice(product), _with_choice(outer)
 
 
 def suits(node: Node) -> bool:
-    if node.op is not product or node.args[1].loop or node.window.taps == 1:
+    if node.op not in (product, outer) or node.window.taps == 1:
+        return False
+    window, widths = node.window, (node.args[0].type.width, node.type.width)
+    if node.op is product and node.args[1].loop:
+        return False
+    if node.op is outer and (window.transposed or max(widths) < LEAST_SHARED):
         return False
     return (
-        node.window.dilation == (1, 1)
-        and max(node.window.stride) <= 2
-        and min(node.args[0].type.width, node.type.width) >= LEAST_CHANNELS
-        and form_of(node.window).side > 1
-        and _saving(node) > LEAST_SAVING * len(node.window.links.taps)
+        window.dilation == (1, 1)
+        and max(window.stride) <= 2
+        and min(widths) >= LEAST_CHANNELS
+        and form_of(window).side > 1
+        and _saving(node) > LEAST_SAVING * len(window.links.taps)
     )
 
 
 def with_winograd(program: Program) -> Program:
-    def replacement(node: Node, x: Node, weights: Node) -> Node:
-        return _product(x, weights, transformed_weights(weights, by=node.attr), by=node.attr)
+    def replacement(node: Node, x: Node, y: Node) -> Node:
+        if node.op is outer:
+            return _outer(x, y, transformed_outer(x, y, by=node.attr), by=node.attr)
+        return _product(x, y, transformed_weights(y, by=node.attr), by=node.attr)
 
     return with_replaced(program, suits, replacement)
 
 
 def unrepaid(plan: Plan, batch: int) -> frozenset[Node]:
-    """The transformed weights that a batch of this size is better without."""
-    products = (x.anchor for x in plan.kernels if x.anchor and x.anchor.op is _product)
+    """The values in frequencies that a batch of this size is better without."""
+    costs: dict[Op, int] = {_product: WEIGHT_COST, _outer: GRADIENT_COST}
     return frozenset(
         x.args[2]
-        for x in products
-        if batch * _saving(x) < WEIGHT_COST * (form_of(x.window).is_needed.sum() - x.taps)
+        for x in (kernel.anchor for kernel in plan.kernels)
+        if x and x.op in costs
+        if batch * _saving(x) < costs[x.op] * (form_of(x.window).is_needed.sum() - x.taps)
     )
 
 
 def is_used(anchor: Node, avoided: Container[Node]) -> bool:
-    return anchor.op is _product and anchor.args[2] not in avoided
+    return anchor.op in (_product, _outer) and anchor.args[2] not in avoided
 
 
 def _saving(node: Node) -> float:
@@ -190,3 +217,12 @@ def to_pixels(e: Emitter, m: Sequence[Real], side: int) -> list[Real]:
         rest = e.fma(far, FAR**power, m[-1]) if power == side - 1 else far * FAR**power
         found.append(e.fma(near, NEAR**power, rest))
     return found
+
+
+def from_errors(e: Emitter, g: Sequence[Real], patch: int) -> list[Real]:
+    """The transpose of `to_pixels`."""
+    found = list(g[: patch == WIDEST_PATCH])
+    for point in (NEAR, FAR):
+        even, odd = (e.fma(g[n + 2], point**2, g[n]) if n + 2 < len(g) else g[n] for n in (0, 1))
+        found += [e.fma(odd, point, even), e.fma(odd, -point, even)]
+    return [*found, g[-1]]

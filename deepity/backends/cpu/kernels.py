@@ -21,6 +21,7 @@ from deepity.backends.cpu import (
     sample_products,
     segments,
     winograd,
+    winograd_gradients,
 )
 from deepity.backends.cpu.bands import Runs
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Frames, Grid
@@ -94,11 +95,12 @@ class KernelBinder:
             case st.product:
                 return self._product(kernel, anchor.window, x, y)
             case frequencies.transformed_weights:
-                form = frequencies.form_of(anchor.window)
-                shares = form.shares[form.is_needed].astype(x.form.dtype)
-                grid = self._grid(kernel, len(shares))
-                fields = grid, x.view(grid.positions), shares
-                return closure(winograd.transform_weights, *fields, taps=anchor.taps)
+                return self._transformed(kernel, anchor.window, x, is_gradient=False)
+            case frequencies.transformed_outer:
+                return self._correlated(kernel, anchor.window, x, y, frames)
+            case st.outer if frequencies.is_used(anchor, self.avoided):
+                x = self.buffer(kernel.inputs[2])
+                return self._transformed(kernel, anchor.window, x, is_gradient=True)
             case st.outer:
                 taps, panels = self._outer_chunk(anchor.taps, x, y)
                 grid = self._grid(kernel, anchor.taps, (taps, panels * x.columns))
@@ -184,12 +186,33 @@ class KernelBinder:
             weights.view(x.type.width),
             winograd.tiling(form, x, weights, self._rooms),
             self._tiles(kernel, weights.row_bytes),
-            patch=form.patch,
-            side=form.side,
-            registers=min(
-                map(self.linker.jit.target.registers_at_once, (x.vectors, weights.vectors))
-            ),
+            **self._patch_sizes(form, x, weights),
         )
+
+    def _correlated(
+        self, kernel: Kernel, window: Window, x: Buffer, g: Buffer, frames: Frames
+    ) -> Closure:
+        form = frequencies.form_of(window)
+        summing = winograd_gradients.summing(form, x, g, self._rooms)
+        return self.linker.closure(
+            winograd_gradients.correlate,
+            *(self._result(kernel).view(x.type.width), x.view(), g.view(), summing, frames),
+            self._tiles(kernel, summing.errors.patch_bytes),
+            **self._patch_sizes(form, x, g),
+        )
+
+    def _patch_sizes(self, form: frequencies.Form, *buffers: Buffer) -> dict[str, int]:
+        registers = min(self.linker.jit.target.registers_at_once(x.vectors) for x in buffers)
+        return {"patch": form.patch, "side": form.side, "registers": registers}
+
+    def _transformed(self, kernel: Kernel, window: Window, x: Buffer, is_gradient: bool) -> Closure:
+        """Weights into frequencies, or their gradient out of them."""
+        form = frequencies.form_of(window)
+        shares = form.shares[form.is_needed]
+        shares = np.array(shares.T if is_gradient else shares, x.form.dtype, order="C")
+        grid = self._grid(kernel, len(shares))
+        fields = grid, x.view(grid.positions), shares
+        return self.linker.closure(winograd.transform_weights, *fields, taps=shares.shape[1])
 
     def _outer_chunk(self, taps: int, x: Buffer, y: Buffer) -> tuple[int, int]:
         """Its taps and its panels of `x`: as many as have room, and leave every thread chunks."""

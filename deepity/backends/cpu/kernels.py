@@ -36,6 +36,7 @@ from deepity.compiler.trace import structured as st
 
 CHUNK_ROWS, OUTER_ROWS = 128, 96
 WEIGHTS_IN_CACHE = 2 / 3  # the share of the nearest cache that one pass of a product reads
+JOINED_TERMS = 32
 LEAST_TILES = 4  # that a product's weights serve, each time that they are fetched
 _REDUCTIONS: dict[Op, str] = {
     **{st.sum_columns: "sum", st.max_columns: "max", integers.lengths: "length"},
@@ -159,6 +160,8 @@ class KernelBinder:
             strides = kernel.type.width * y.view().position, y.view().panel
         else:
             strides = x.type.width * y.row_bytes, x.columns * y.row_bytes
+        # An input image has no padding, so a pixel's few channels run on into the next's.
+        joined = max(1, JOINED_TERMS // x.columns) if x.columns < x.lanes else 1
         parts = self._parts(
             window,
             x.view()._replace(address=0),
@@ -166,13 +169,14 @@ class KernelBinder:
             strides,
             (grid.chunk_samples, grid.chunk_positions),
             (sample_bytes, grid.row_bytes),
+            joined,
         )
         if is_avoided:
             fields = grid, x.view(), y.view(), parts, kernel.type.width
             return closure(
                 dots.dots, *fields, at_once=min(kernel.type.width, dots.MOST_AT_ONCE, x.lanes)
             )
-        segment_bytes = min(x.columns, x.type.width) * y.row_bytes
+        segment_bytes = min(x.columns, x.type.width) * min(joined, window.kernel[0]) * y.row_bytes
         depth = max(1, int(WEIGHTS_IN_CACHE * self.linker.jit.target.first_cache) // segment_bytes)
         passes = depth, depth * segment_bytes, tile_rows, self._tiles(kernel, y.row_bytes)
         return closure(products.product, grid, x.view(), y.view(), parts, *passes)

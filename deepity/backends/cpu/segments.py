@@ -71,24 +71,28 @@ def parts_of(
     weights: tuple[int, int],
     chunk: tuple[int, int],
     result: tuple[int, int],
+    joined: int,
 ) -> Parts:
     """`columns` counts those of `x` and of its panels. The weights for the next tap, and for the
     next panel, lie `weights` bytes on. `chunk` and `result` are counts and bytes, each for a
-    sample and then for a position."""
+    sample and then for a position. One segment may run on through `joined` neighbouring pixels."""
     outputs, taps, sources = window.links
     counts = np.bincount(outputs, minlength=window.outputs)
     corners = np.append(sources, 0)[counts.cumsum() - counts]
     # Positions with the same taps read the same pattern from their corners, so one stands for all.
     _, examples, kinds = np.unique(tap_sets(window), return_index=True, return_inverse=True)
     is_example = np.bincount(examples, minlength=window.outputs) > 0
-    listed, lefts = is_example[outputs], np.arange(0, *columns)
+    outputs, taps, sources = (each[is_example[outputs]] for each in window.links)
+    breaks = np.diff(outputs) | np.diff(taps) - 1 | np.diff(sources) - 1
+    heads, spans = _cut(breaks, len(taps), joined)
+    lefts = np.arange(0, *columns)
     panels = np.arange(len(lefts))
     segments = table(
-        (sources - corners[outputs])[listed, None] * x.position + panels * x.panel,
-        taps[listed, None] * weights[0] + panels * weights[1],
-        np.minimum(columns[1], columns[0] - lefts),
+        (sources - corners[outputs])[heads, None] * x.position + panels * x.panel,
+        taps[heads, None] * weights[0] + panels * weights[1],
+        np.minimum(columns[1], columns[0] - lefts) * spans[:, None],
     )
-    lengths = counts * is_example * len(panels)
+    lengths = np.bincount(outputs[heads], minlength=window.outputs) * len(panels)
     firsts = segments.ctypes.data + (lengths.cumsum() - lengths) * SEGMENT_BYTES
 
     numbers, places = np.divmod(np.arange(window.outputs), chunk[1])
@@ -114,18 +118,25 @@ def runs_of(window: Window, x: View, y: View) -> Runs:
     order = np.argsort(window.links.taps, kind="stable")
     positions, taps, sources = (each[order] for each in window.links)
     steps = (1, window.stride[0]) if window.transposed else (window.stride[0], 1)
-    index, breaks = np.arange(len(taps)), np.ones(len(taps), bool)
-    breaks[1:] = np.diff(taps) | np.diff(sources) - steps[0] | np.diff(positions) - steps[1]
-    if len(taps) > LEAST_RUN * breaks.sum():
-        breaks |= (index - np.maximum.accumulate(index * breaks)) % OUTER_DEPTH == 0
-        index = index[breaks]
-        lengths = np.diff(index, append=len(taps))
+    breaks = np.diff(taps) | np.diff(sources) - steps[0] | np.diff(positions) - steps[1]
+    if len(taps) > LEAST_RUN * (1 + np.count_nonzero(breaks)):
+        index, lengths = _cut(breaks, len(taps), OUTER_DEPTH)
         along = int(lengths.max()), steps[0] * x.position, steps[1] * y.position
     else:
-        lengths, along = np.array(UNLIMITED), (0, x.sample, y.sample)
+        index, lengths = np.arange(len(taps)), np.array(UNLIMITED)
+        along = 0, x.sample, y.sample
     segments = table(sources[index] * x.position, positions[index] * y.position, lengths)
     counts = np.bincount(taps[index], minlength=window.taps)
     return Runs(starts_of(counts), segments, int(counts.max()), *along)
+
+
+def _cut(breaks: NDArray[Any], count: int, most: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Where each run of so many things starts, and its length. One ends wherever `breaks` is not
+    0 between two of them, or once it has the `most`."""
+    index, starts = np.arange(count), np.ones(count, bool)
+    starts[1:] = breaks
+    heads = index[(index - np.maximum.accumulate(index * starts)) % most == 0]
+    return heads, np.diff(heads, append=count)
 
 
 def starts_of(counts: NDArray[Any]) -> NDArray[np.int64]:

@@ -235,7 +235,8 @@ class KernelBinder:
     def _tiles(self, kernel: Kernel, b_step: int) -> Closure:
         x, vectors = kernel.reads[0], self._result(kernel).vectors
         is_dense = kernel.op is st.product and kernel.type.positions == 1
-        if self.few_samples and is_dense and not _is_integer(kernel):
+        are_few = 0 < self.few_samples <= self.linker.jit.target.tile_rows(vectors)
+        if are_few and is_dense and not _is_integer(kernel):
             return self.linker.closure(few_rows, vectors=vectors, height=self.few_samples)
         return self.linker.closure(
             tiles,

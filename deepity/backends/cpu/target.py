@@ -56,7 +56,7 @@ class Target:
     def panel_vectors(self, vectors: int) -> int:
         """The width of the panels for a matrix this many vectors wide: the least padding wins."""
         choices = (4, 3, 5) if self.registers >= 32 else (2, 3)
-        if vectors <= max(choices):
+        if vectors <= max(choices) or vectors == 5:  # which would otherwise pad a fifth
             return vectors
         return min(choices, key=lambda panel: -vectors % panel)
 

@@ -187,7 +187,7 @@ def _close_loop(data: Data, number: int, output: str, steps: int) -> None:
         )
     padded = frames[:, np.minimum(np.arange(steps), given - 1)]
     data.arrays[number] = (
-        replace(port, key=frames_key(port.node)),
+        replace(port, key=frames_key(f"clamp/{port.node}")),
         padded,
         form._replace(has_frames=True),
     )

@@ -200,8 +200,8 @@ class Unroller:
         arguments |= batch
         arguments |= scalars
         for name in model.wiring.inputs if model.options.init == "forward" else ():
-            if frames_key(name) in batch:
-                arguments[f"opening/{name}"] = batch[frames_key(name)][0]
+            if frames_key(f"clamp/{name}") in batch:
+                arguments[f"opening/{name}"] = batch[frames_key(f"clamp/{name}")][0]
         return self.executor.run(model, recipe, arguments, step)
 
 

@@ -301,3 +301,14 @@ def test_the_other_schedule_keeps_what_a_subclass_added():
     net = dp.FeedbackChain(*LAYERS)
     net.labels = ["a"]
     assert net.with_schedule("tree").labels == ["a"]
+
+
+def test_an_inputs_name_may_look_like_an_arguments():
+    def frames(name):
+        graph = dp.Graph().node(name, 3).node("y", 3)
+        graph.connect(name, "y", dp.Linear(3, 3))
+        net = dp.FeedbackTree(graph, inputs=name, outputs="y").configure(seed=0, init="forward")
+        given = np.random.default_rng(0).normal(size=(2, 4, 3))
+        return net.run(sequence=given, steps=5, closed_loop=True)
+
+    np.testing.assert_array_equal(frames("clamp/x"), frames("x"))

@@ -57,7 +57,7 @@ def input_gradients(model: FeedbackModel, given: Given, name: str, f: Score) -> 
     unknowns = {}
     for node in model.wiring.inputs:
         unknowns[f"gradient/{node}"] = arguments.flat(f"clamp/{node}", shapes[node])
-        if frames_key(node) in given and model.options.init == "forward":
+        if frames_key(f"clamp/{node}") in given and model.options.init == "forward":
             unknowns[f"opening/{node}"] = arguments.flat(f"opening/{node}", shapes[node])
     slopes = model.through_time(carried, step, score, unknowns)
     arguments.loop.close(step.following)

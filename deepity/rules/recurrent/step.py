@@ -162,7 +162,7 @@ def _forward_pass(model: FeedbackModel, arguments: Arguments, declared: Tensors)
         context=Context(TRAINING in arguments, timestep=HASH_RANGE - 1),
     )
     for name in wiring.inputs:
-        role = "opening" if frames_key(name) in arguments.given else "clamp"
+        role = "opening" if frames_key(f"clamp/{name}") in arguments.given else "clamp"
         states[name] = samples(f"{role}/{name}", wiring.shapes[name])
     for name in model.schedule.order:
         states[name] = signals.intact(name, _prediction(model, signals, name, declared[name]))

@@ -164,6 +164,8 @@ class Run:
                 return xp.where(x != 0, *others)
             case ew.causal:
                 return xp.where(others[0] < others[1], x + ew.HIDDEN, x)
+            case ew.tanh:  # a variant's further arguments only save time
+                return xp.tanh(x)
             case ew.sigmoid:
                 return 1 / (1 + xp.exp(-x))
             case ew.erf:

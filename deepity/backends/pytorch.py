@@ -58,8 +58,9 @@ class _TorchRun(Run):
         match node.op:
             case ew.stop_gradient:
                 return x.detach()
-            case ew.erf | ew.sigmoid:  # whose formulas have no gradient at zero, or far from it
-                return getattr(torch, node.op.name)(x)
+            case ew.erf | ew.sigmoid | ew.sigmoid_from:
+                # Their formulas have no gradient at zero, or far from it.
+                return getattr(torch, node.op.base.name)(x)
             case ew.larger:
                 return torch.where(x <= others[0], others[0], x)
             case ew.smaller:

@@ -167,6 +167,26 @@ def test_saturating_functions_are_good_to_a_few_units_and_stay_in_range(dtype):
         assert np.abs(ours).max() == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["tanh", "sigmoid"])
+def test_a_value_taken_from_an_earlier_one_is_as_good(name, dtype):
+    rng = np.random.default_rng(0)
+    # On this grid their sum is exact. Rows of short moves alone take the quick way.
+    was, by = rng.uniform(-1, 1, (2, 200, 64))
+    sizes = np.geomspace(1e-4, 20, 200)[:, None]
+    was, by = (np.round(x * 2**18) / 2**18 for x in (12 * was, sizes * by))
+    op = getattr(elementwise, name)
+
+    def resumed(was, by):
+        return {"y": op.resumed(op(was), elementwise.Moved(was + by, was, by))}
+
+    found = evaluate(CPUBackend(), resumed, [was, by], dtype=dtype)["y"]
+    exact = getattr(special, name.replace("sigmoid", "expit"), np.tanh)(was + by)
+    unit = np.finfo(dtype).eps * (exact if name == "sigmoid" else 1)
+    assert (np.abs(found - exact) <= 6 * unit).all()
+    assert np.abs(found).max() <= 1 + np.finfo(dtype).eps
+
+
 @pytest.mark.parametrize("quicker", [1, 3])
 def test_a_short_call_keeps_the_quicker_number_of_threads(quicker, monkeypatch):
     context, clock, used = SimpleNamespace(threads=3), SimpleNamespace(now=0), []

@@ -28,9 +28,10 @@ IN_PYTORCH = {
     "small_tanh": torch.tanh,
     "equal": torch.eq,
 }
-# Broadcasting has no values of its own, and the hash takes only whole numbers.
+# Broadcasting has no values of its own, the hash takes only whole numbers, and a value that is
+# taken from an earlier one needs arguments that agree.
 OPS = [x for x in vars(elementwise).values() if isinstance(x, Elementwise)]
-OPS = [op for op in OPS if op.name not in ("broadcast", "hash")]
+OPS = [op for op in OPS if op.name not in ("broadcast", "hash") and "_from" not in op.name]
 
 
 @pytest.fixture(params=["interpreter", "cpu", "cuda"])

@@ -67,6 +67,7 @@ _ERF_FRACTION = (
 _ERF_PASSES_ONE = 4.5
 
 _TANH_SERIES = -1 / 3, 2 / 15, -17 / 315, 62 / 2835
+_SHORT_MOVE = 0.25  # up to which the addition theorem magnifies rounding by under 2
 _LARGEST_ANGLE = 1e4  # beyond this, the C library takes over
 
 
@@ -103,11 +104,18 @@ def _tanh(e: Emitter, x: Real) -> Real:
 def _small_tanh(e: Emitter, x: Real) -> Real:
     """Taylor's series, which spares the rest where it serves a whole vector."""
     squared = x * x
-    result = e.variable(e.fma(x * squared, _polynomial(e, squared, _TANH_SERIES), x))
-    large = squared > _FORMATS[e.itemsize].tanh_series_ends ** 2
-    with e.when(e.lanes_set(large).differs(0)):
-        result.value = large.select(_tanh(e, x), result.value)
-    return result.value
+    series = e.fma(x * squared, _polynomial(e, squared, _TANH_SERIES), x)
+    is_large = squared > _FORMATS[e.itemsize].tanh_series_ends ** 2
+    return _seldom(e, is_large, lambda: _tanh(e, x), series)
+
+
+def _tanh_from(e: Emitter, x: Real, t: Real, y: Real) -> Real:
+    return _seldom(e, t * t > _SHORT_MOVE**2, lambda: _tanh(e, x), (y + t) / e.fma(y, t, 1))
+
+
+def _sigmoid_from(e: Emitter, x: Real, t: Real, y: Real) -> Real:
+    near = e.fma(y, t, y) / e.fma(e.fma(y, 2, -1), t, 1)
+    return _seldom(e, t * t > _SHORT_MOVE**2, lambda: _sigmoid(e, x), near)
 
 
 def _sigmoid(e: Emitter, x: Real) -> Real:
@@ -165,11 +173,8 @@ def _sinusoid(name: str, e: Emitter, x: Real) -> Real:
         r = e.math("fma", rounded - rounder - phase, -part, r)
     terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(form.sin_terms)]
     sign = e.bits(rounded) << (8 * e.itemsize - 1)
-    result = e.variable(e.from_bits(e.bits(r * _polynomial(e, r * r, terms)) ^ sign))
-    large = e.math("fabs", x) > _LARGEST_ANGLE
-    with e.when(e.lanes_set(large).differs(0)):
-        result.value = large.select(e.math(name, x), result.value)
-    return result.value
+    reduced = e.from_bits(e.bits(r * _polynomial(e, r * r, terms)) ^ sign)
+    return _seldom(e, e.math("fabs", x) > _LARGEST_ANGLE, lambda: e.math(name, x), reduced)
 
 
 def _hash(e: Emitter, *args: Real) -> Real:
@@ -199,6 +204,8 @@ FORMULAS: dict[Op, Callable[..., Real | Int]] = {
     ew.tanh: _tanh,
     ew.small_tanh: _small_tanh,
     ew.sigmoid: _sigmoid,
+    ew.tanh_from: _tanh_from,
+    ew.sigmoid_from: _sigmoid_from,
     ew.erf: _erf,
     ew.maximum: lambda e, a, b: larger(a, b),
     ew.minimum: lambda e, a, b: _smaller(a, b),
@@ -208,6 +215,14 @@ FORMULAS: dict[Op, Callable[..., Real | Int]] = {
     ew.isfinite: lambda e, x: (x - x).equals(0),
     ew.hash: _hash,
 }
+
+
+def _seldom(e: Emitter, chosen: Int, value: Callable[[], Real], otherwise: Real) -> Real:
+    """A choice whose first `value` is worked out only if some lane has chosen it."""
+    result = e.variable(otherwise)
+    with e.when(e.lanes_set(chosen).differs(0)):
+        result.value = chosen.select(value(), otherwise)
+    return result.value
 
 
 def _reduced(e: Emitter, x: Real, shift: int = 0, is_exact: bool = True) -> tuple[Real, Real]:

@@ -55,6 +55,7 @@ EXPRESSIONS: dict[Op, str] = {
     ew.abs: "fabs({0})",
     ew.square: "{0} * {0}",
     ew.isfinite: "fabs({0}) < infinity()",
+    ew.tanh: "tanh({0})",  # without any further arguments of a variant's
     ew.sigmoid: "1 / (1 + exp(-{0}))",
     ew.add: "{0} + {1}",
     ew.subtract: "{0} - {1}",

@@ -102,6 +102,9 @@ class _Changes:
         now = self.now[node] = rebuild(node, tuple(map(self.now.get, node.args, node.args)))
         if node not in self.wanted:
             return
+        if isinstance(node.op, ew.Elementwise) and node.op.resumed:
+            x = Moved(*map(shapeless, self._moved(node.args[0])))
+            now = self.now[node] = node.op.resumed(shapeless(self.was[node]), x).stored
         if carry := self.carry_of.get(node):
             first, *others = (self._moved(arg).now for arg in node.args)
             if node.op is ew.where:

@@ -123,6 +123,8 @@ def _folded(op: Elementwise, args: tuple[Node, ...]) -> Node | None:
     match op, *numbers:
         case (ew.add | ew.subtract, _, 0) | (ew.multiply | ew.divide, _, 1):
             return args[0]
+        case (ew.tanh_from | ew.sigmoid_from, _, 0, _):
+            return args[2]
         case (ew.add, 0, _) | (ew.multiply, 1, _):
             return args[1]
         case (ew.subtract, 0, _) | (ew.multiply, -1, _):

@@ -46,6 +46,7 @@ class Elementwise(Op):
     result_type: Callable[..., Type] = joint_type
     operands: int = 1
     fold: Callable[..., float] | None = None  # its value for constants, where that is exact
+    resumed: Callable[[Tensor, Moved], Tensor] | None = None  # its value, from what that was
     keeps_zero: bool = False
     pole_in: int | None = None  # the argument for which its gradient can be infinite
     is_public: bool = True  # whether `deepity.ops` has it
@@ -201,15 +202,23 @@ tanh: Elementwise = _function(
     "tanh",
     lambda y, x: 1 - y * y,
     lambda y, x: small_tanh(x.by) * (1 - y.now * y.was),
+    resumed=lambda was, x: tanh_from(x.now, small_tanh(x.by), was),
     keeps_zero=True,
 )
 # For an argument that is usually small, as a change is.
-small_tanh: Elementwise = replace(tanh, name="small_tanh", is_public=False, variant_of=tanh)
+small_tanh: Elementwise = replace(
+    tanh, name="small_tanh", is_public=False, resumed=None, variant_of=tanh
+)
 sigmoid = _function(
     "sigmoid",
     lambda y, x: y * (1 - y),
     lambda y, x: small_tanh(0.5 * x.by) * (y.now * (1 - y.was) + y.was * (1 - y.now)),
+    resumed=lambda was, x: sigmoid_from(x.now, small_tanh(0.5 * x.by), was),
 )
+# The same at x, given also `small_tanh` of how far x has moved (for a sigmoid, of half that), and
+# the value before it did. From those, a short move takes a third of the work.
+tanh_from: Elementwise = _operator("tanh_from", None, 3, cost=TRANSCENDENTAL, variant_of=tanh)
+sigmoid_from: Elementwise = replace(tanh_from, name="sigmoid_from", variant_of=sigmoid)
 erf: Elementwise = _function(
     "erf", lambda y, x: multiply(2 / math.sqrt(math.pi), exp(-square(x))), _erf_change
 )

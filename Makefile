@@ -8,13 +8,13 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 endif
 PY := "$(BIN)/python"
-INSTALL = $(PY) -m pip install -q $(CONSTRAINTS)
+INSTALL = $(PY) -m pip install -q
 DONE = $(PY) -c "open('$@', 'w').close()"
 CUDA ?= 13
 WORKERS ?= 8
 GPU_TESTS = $(PY) -m pytest -q --device cuda -m gpu
 
-.PHONY: demo test lint pytest test-lowest test-arm test-nehalem docs bench
+.PHONY: demo test lint pytest test-arm test-nehalem docs bench
 .PHONY: test-gpu sanitize-gpu bench-gpu
 
 demo: $(VENV)/base
@@ -30,12 +30,6 @@ lint: $(VENV)/test
 
 pytest: $(VENV)/test
 	$(PY) -m pytest -q -n 2 $(ARGS)
-
-# Old libraries use what their own newer dependencies have deprecated.
-test-lowest: export PYTEST_ADDOPTS = -W ignore::DeprecationWarning
-test-lowest:
-	$(PYTHON) .ci/lowest.py build/lowest.txt
-	$(MAKE) pytest VENV=$(VENV)-lowest CONSTRAINTS="-c build/lowest.txt"
 
 test-arm test-nehalem: test-%: $(VENV)/test
 	PYTHON=$(BIN)/python .ci/emulate $* tests/backends/test_parity.py $(ARGS)

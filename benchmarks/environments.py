@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import venv
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from benchmarks import processor
 from benchmarks.cases import Case
 
 ROOT = Path(__file__).parent.parent
+OLDER_PYTHON = "python3.13"  # for the peers that install on no later one
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Contender:
     # The case as it runs it, or None if it cannot. Its own model may differ, at the same cost.
     version: Callable = lambda case: case
     lag: int = 0  # it reports the energy from this many steps before the end
+    base_python: str = sys.executable
 
     def python(self):
         """Its interpreter, installed on first use."""
@@ -31,7 +32,7 @@ class Contender:
         folder = ROOT / f".venv-{self.module}"
         python, installed = folder / "bin" / "python", folder / "installed.txt"
         if not installed.exists() or installed.read_text().split() != list(self.requirements):
-            venv.create(folder, with_pip=True, clear=True)
+            subprocess.run([self.base_python, "-m", "venv", "--clear", folder], check=True)
             subprocess.run([python, "-m", "pip", "install", "-q", *self.requirements], check=True)
             installed.write_text("\n".join(self.requirements))
         return python
@@ -71,9 +72,14 @@ PEERS = {
     peer.module: peer
     for peer in [
         Contender(
-            "pydeepity", "pydeepity", ("pydeepity==0.1.0a3",), _pydeepity_variables, _if_plain
+            "pydeepity",
+            "pydeepity",
+            ("pydeepity==0.1.0a3",),
+            _pydeepity_variables,
+            _if_plain,
+            base_python=OLDER_PYTHON,
         ),
-        Contender("PCX", "pcx", ("pcx==0.6.3",), version=_if_plain),
+        Contender("PCX", "pcx", ("pcx==0.6.3",), version=_if_plain, base_python=OLDER_PYTHON),
         Contender("FabricPC", "fabricpc", ("fabricpc==0.6.0",), version=_in_fabricpc, lag=1),
         Contender("JAX", "jax_by_hand"),
         Contender("PyTorch", "torch_by_hand"),

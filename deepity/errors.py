@@ -7,9 +7,7 @@ import math
 import numbers
 from collections.abc import Collection, Sequence
 from itertools import islice
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 MOST_LISTED = 20
 
@@ -21,7 +19,7 @@ class DivergenceError(ArithmeticError):
     """The states blew up while settling. The weights are as they were before the call."""
 
 
-def one_of(what: str, value: T, choices: Collection[Any]) -> T:
+def one_of[T](what: str, value: T, choices: Collection[Any]) -> T:
     if value not in (choices if type(value) is str and type(choices) is dict else tuple(choices)):
         raise ValueError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
     return value

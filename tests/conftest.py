@@ -10,7 +10,7 @@ import pytest
 from deepity.compiler.pipeline import DEBUGGING
 from tests.support.emulated_gpu import EmulatedDevice, EmulatedGPU
 
-LACKING_ON_SOME_SYSTEMS = {"jax", "mpi4py", "resource", "torch"}
+LACKING_ON_SOME_SYSTEMS = {"mpi4py", "resource"}
 
 DEBUGGING.verifies = True
 # A job that a script starts in the background ignores Ctrl-C, and so would the tests of it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +18,13 @@ from deepity.compiler.pipeline import optimized
 from deepity.compiler.trace.tensor import Shape, from_matrix, to_matrix
 from deepity.memory import memory_limit
 
-Array: TypeAlias = Any  # an array of the back end's own library
+type Array = Any  # an array of the back end's own library
 
 # Runs a program. It takes "batch" and "steps", and each of the program's arguments: a number,
 # a matrix, samples as (batch, n) or frames as (steps, batch, n), in NumPy's arrays or the back
 # end's. Results are new arrays in the same forms; a scalar is anything that `float` accepts, so a
 # device need not have finished it yet.
-Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Array]]
+type Runner = Callable[[Mapping[str, Any]], dict[str, Array]]
 
 
 class Backend(ABC):

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from deepity.compiler.ir.node import Kind, Type, collector_paused
 from deepity.compiler.plan.plan import Plan
-
-B = TypeVar("B")
-C = TypeVar("C")
 
 MOST_STEPS = 2**31 - 1
 
@@ -32,7 +29,7 @@ class Sizes(NamedTuple):
         return *self.leading(type), type.positions * type.width
 
 
-class Calls(dict[tuple[int, int], C], Generic[B, C]):
+class Calls[B, C](dict[tuple[int, int], C]):
     """What a runner has prepared for each (batch, steps), for the `most` recent of them.
 
     `allocate` makes the buffers for calls up to some sizes, and `prepare` one call on them.

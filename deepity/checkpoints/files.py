@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ FORMAT, VERSION = "deepity", 2
 # Windows will not replace a file that is open, as a virus scanner's or a reader's briefly is.
 RETRY_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
-FilePath: TypeAlias = "str | os.PathLike[str]"
+type FilePath = str | os.PathLike[str]
 Description = dict[str, Any]
 Arrays = dict[str, NDArray[Any]]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from deepity.compiler.trace.ops import PUBLIC as OPS
 from deepity.layers.base import Layer
 from deepity.optimizers.methods import Optimizer
 from deepity.rules.energies import Energy
-
-C = TypeVar("C", bound=type)
 
 # These classes' names, and the fields of the parts, are the format: add to them, and change none.
 PARTS: dict[str, Any] = {
@@ -33,7 +31,7 @@ NETWORKS: dict[str, type] = {}
 CONSTANT = "constant/"
 
 
-def built_in(network: C) -> C:
+def built_in[C: type](network: C) -> C:
     """Mark a network class as one that files name, and need not be given."""
     NETWORKS[network.__name__] = network
     return network

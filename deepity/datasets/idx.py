@@ -77,7 +77,7 @@ def _load(
         if md5(contents) != contents_md5:
             raise damaged(path)
         axes = contents[3]
-        shape = np.frombuffer(contents, ">u4", axes, offset=4)
+        shape = np.frombuffer(contents, ">u4", axes, offset=4).tolist()
         return np.frombuffer(contents, np.uint8, offset=4 + 4 * axes).reshape(shape)
 
     arrays = [read(name, *pair) for name, pair in zip(NAMES, checksums, strict=True)]

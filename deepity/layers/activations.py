@@ -78,7 +78,7 @@ class HardTanH(Layer):
     """x, clipped to [-1, 1]."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.smaller(ops.larger(x, -1), 1)
+        return ops.clip(x, -1, 1)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from deepity.compiler.trace import context
 from deepity.compiler.trace.tensor import Shape, Tensor
@@ -16,9 +16,9 @@ from deepity.layers.torch_functions import FEATURE_AXES, FUNCTIONS
 
 # The name of its value, its function, its arguments, and its keywords as pairs. Any argument that
 # is a tuple is tagged: ("value", name), ("tuple", *items), ("slice", *ends) or ("...",).
-Call: TypeAlias = tuple[str, str, tuple[Any, ...], tuple[tuple[str, Any], ...]]
+type Call = tuple[str, str, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 # Its keys in the module, which are several if it is tied; its shape; and whether it is learned.
-Weight: TypeAlias = tuple[tuple[str, ...], Shape, bool]
+type Weight = tuple[tuple[str, ...], Shape, bool]
 
 
 @dataclass(frozen=True, eq=False)

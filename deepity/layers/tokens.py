@@ -186,7 +186,8 @@ def _rotated(x: Tensor) -> Tensor:
     _, tokens, size = x.dims
     angles = np.arange(tokens)[:, None] * np.tile(ROTARY_BASE ** -(np.arange(0, size, 2) / size), 2)
     quarter_turn = np.eye(size, k=size // 2) - np.eye(size, k=-size // 2)
-    return x * np.cos(angles) + x @ quarter_turn * np.sin(angles)
+    rotated: Tensor = x * np.cos(angles) + x @ quarter_turn * np.sin(angles)
+    return rotated
 
 
 def _sequence(shape: Shape) -> Shape:

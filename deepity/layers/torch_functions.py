@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +22,6 @@ from deepity.layers.dropout import Dropout
 from deepity.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from deepity.layers.pools import LocalResponseNorm, Upsample
 from deepity.layers.tokens import Attention, attended
-
-F = TypeVar("F", bound=Callable[..., Tensor])
 
 FEATURE_AXES = {"linear": -1, "embedding": -1, "self_attention": -1}
 FEATURE_AXES |= {"conv1d": 1, "conv2d": 1, "conv_transpose2d": 1}
@@ -59,9 +57,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "silu": SiLU().forward,
     "gelu": lambda x, approximate="none": GeLU(approximate).forward(x),
     "leaky_relu": lambda x, negative_slope=0.01: LeakyReLU(negative_slope).forward(x),
-    "hardtanh": lambda x, min_val=-1, max_val=1: ops.smaller(ops.larger(x, min_val), max_val),
-    "relu6": lambda x: FUNCTIONS["hardtanh"](x, 0, 6),
-    "hardsigmoid": lambda x: FUNCTIONS["hardtanh"](x + 3, 0, 6) / 6,
+    "hardtanh": lambda x, min_val=-1, max_val=1: ops.clip(x, min_val, max_val),
+    "relu6": lambda x: ops.clip(x, 0, 6),
+    "hardsigmoid": lambda x: ops.clip(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * FUNCTIONS["hardsigmoid"](x),
     "mish": lambda x: x * ops.tanh(ops.softplus(x)),
     "elu": lambda x, alpha=1.0: ops.where(x > 0, x, alpha * (ops.exp(ops.smaller(0, x)) - 1)),
@@ -74,7 +72,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _known(function: F) -> F:
+def _known[F: Callable[..., Tensor]](function: F) -> F:
     FUNCTIONS[function.__name__] = function
     return function
 

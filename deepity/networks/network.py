@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, Concatenate, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,11 +43,8 @@ from deepity.training.fit import History, fit
 from deepity.training.predicting import comes_in_batches, joined
 from deepity.training.trainee import Trainee
 
-M = TypeVar("M", bound=Model[Any])
-P = ParamSpec("P")
 
-
-def _as_method(
+def _as_method[**P](
     train: Callable[Concatenate[Trainee, P], History],
 ) -> Callable[Concatenate[Network[Any], P], History]:
     @wraps(train)
@@ -57,7 +54,7 @@ def _as_method(
     return method
 
 
-class Network(ABC, Generic[M]):
+class Network[M: Model[Any]](ABC):
     """The base of `PCN` and `FeedbackNet`.
 
     Copies and checkpoints are made without a subclass's __init__, so any attribute that it sets

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from deepity.errors import refuse
 from deepity.graphs.graph import Graph
 from deepity.networks.network import Network
 
-N = TypeVar("N", bound=Network[Any])
-
 _OF_THE_CONSTRUCTOR = ("inputs", "outputs", "schedule", "device", "dtype", "fuse", "batch_size")
 
 
-def with_weights(kind: type[N], graph: Graph, weights: Mapping[str, Any], **keywords: Any) -> N:
+def with_weights[N: Network[Any]](
+    kind: type[N], graph: Graph, weights: Mapping[str, Any], **keywords: Any
+) -> N:
     """`keywords` are those of its constructor and of `configure`, which a loaded one refuses."""
     settings = {name: keywords.pop(name) for name in _OF_THE_CONSTRUCTOR if name in keywords}
     net = kind(graph, **settings)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,8 +33,6 @@ from deepity.rules.options import RATES, Options, copy_with, distribution
 from deepity.rules.targets import refuse_double_links
 from deepity.rules.terms import Term, drives
 
-OptionsT = TypeVar("OptionsT", bound=Options)
-
 
 def buffer_statistics(buffers: Tensors) -> Tensors:
     """The buffers' new values, as statistics of a step."""
@@ -42,7 +40,7 @@ def buffer_statistics(buffers: Tensors) -> Tensors:
 
 
 @dataclass(frozen=True, eq=False)
-class Model(ABC, Generic[OptionsT]):
+class Model[OptionsT: Options](ABC):
     """It never changes: setters and lesions make a new one."""
 
     wiring: Wiring

@@ -5,13 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from deepity.errors import one_of, real_number, suggestion, whole_number
 from deepity.layers.base import Initializer
 from deepity.optimizers.methods import Optimizer, as_optimizer
-
-T = TypeVar("T")
 
 # These are given at each call, and never compiled in.
 RATES = ("learning_rate", "inference_rate", "feedback_rate")
@@ -67,7 +65,7 @@ class Options:
         return copy_with(self, name, None if is_automatic else real_number(name, rate))
 
 
-def copy_with(frozen: T, name: str, value: Any) -> T:
+def copy_with[T](frozen: T, name: str, value: Any) -> T:
     """As `dataclasses.replace`, but it checks nothing, and keeps whatever has been cached."""
     changed = object.__new__(type(frozen))
     vars(changed).update(vars(frozen))

@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from deepity.compiler.ir.program import Program
 from deepity.compiler.trace import ops
 from deepity.compiler.trace.programs import program_of
 from deepity.compiler.trace.tensor import Tensor, Tensors
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Update(Generic[T]):
+class Update[T]:
     """`changed` has each variable's new value, or its old one if the batch was not `valid`."""
 
     gradients: Tensors

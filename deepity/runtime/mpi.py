@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from deepity.compiler.ir.program import Program
 from deepity.compiler.passes.data_parallel import WHOLE_BATCH, CannotSplitError, rounds
 from deepity.errors import DivergenceError
 from deepity.runtime.ranks import Ranks
-
-T = TypeVar("T")
 
 
 @cache
@@ -45,10 +43,10 @@ class MPIRanks(Ranks):
         self.communicator = communicator
         self.rank, self.size = communicator.rank, communicator.size
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return self.communicator.allgather(value)  # type: ignore[no-any-return]
 
-    def from_first(self, make: Callable[[], T]) -> T:
+    def from_first[T](self, make: Callable[[], T]) -> T:
         return self.communicator.bcast(None if self.rank else make())  # type: ignore[no-any-return]
 
     @contextmanager

@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from deepity.backends.base import Runner, Workspace
 from deepity.compiler.ir.program import Program
-
-T = TypeVar("T")
 
 # How Hydra and Slurm's PMI, and Open MPI, tell a process the size of its job.
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -40,11 +38,11 @@ class Ranks:
         each, left = divmod(whole, self.size)
         return Share(self.rank * each + min(self.rank, left), each + (self.rank < left), whole)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value."""
         return [value]
 
-    def from_first(self, make: Callable[[], T]) -> T:
+    def from_first[T](self, make: Callable[[], T]) -> T:
         """What `make` gives on the first rank, which alone calls it."""
         return make()
 

@@ -79,6 +79,8 @@ def test_nan_and_infinity_in_each_structured_op(backend, device):
 
 TIES = {
     "clip": (lambda x: ops.clip(x, -1, 1), lambda x: x.clamp(-1, 1)),
+    "clip below": (lambda x: ops.clip(x, -1), lambda x: x.clamp(-1)),
+    "clip above": (lambda x: ops.clip(x, max=1), lambda x: x.clamp(max=1)),
     "maximum": (lambda x: ops.maximum(x, x[..., ::-1]) * x, lambda x: x.maximum(x.flip(-1)) * x),
     "maximum with 0": (lambda x: ops.maximum(x, 0), lambda x: x.maximum(torch.zeros(()))),
     "minimum": (lambda x: ops.minimum(1, x), lambda x: x.minimum(torch.ones(()))),

@@ -42,7 +42,6 @@ def test_ranks_read_their_own_shares_and_the_first_reports_and_saves(tmp_path):
 
 
 def test_a_distributed_sampler_does_the_sharing_itself(tmp_path):
-    pytest.importorskip("torch")
     assert_finishes("loader", tmp_path)
 
 

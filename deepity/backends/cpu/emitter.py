@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, Self
 
 from llvmlite import ir
 
@@ -18,11 +18,7 @@ I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType(
 POINTER, DOUBLE = ir.PointerType(), ir.DoubleType()
 
 
-T = TypeVar("T")
-V = TypeVar("V", bound="Value")
-
-
-def _operator(instruction: str, swapped: bool = False) -> Callable[[V, Any], V]:
+def _operator[V: Value](instruction: str, swapped: bool = False) -> Callable[[V, Any], V]:
     def emit(self: V, other: Any) -> V:
         operands = [self.ir, self.like(other).ir]
         result = getattr(self.builder, instruction)(*(operands[::-1] if swapped else operands))
@@ -68,7 +64,7 @@ class Int(Value):
     __gt__, __ge__ = _comparison("icmp_signed", ">"), _comparison("icmp_signed", ">=")
     equals, differs = _comparison("icmp_signed", "=="), _comparison("icmp_signed", "!=")
 
-    def select(self, chosen: V, otherwise: V | float) -> V:
+    def select[V: Value](self, chosen: V, otherwise: V | float) -> V:
         picked = self.builder.select(self.ir, chosen.ir, chosen.like(otherwise).ir)
         return type(chosen)(self.builder, picked)
 
@@ -92,10 +88,10 @@ class Real(Value):
         return Real(self.builder, self.builder.fneg(self.ir))
 
 
-Word: TypeAlias = Int | int
+type Word = Int | int
 
 
-class Variable(Generic[V]):
+class Variable[V: Value]:
     """A value that loops and branches may change."""
 
     def __init__(self, emitter: Emitter, initial: V) -> None:
@@ -198,7 +194,7 @@ class Emitter:
             self.builder, self.builder.bitcast(lowest, ir.VectorType(ir.IntType(1), self.lanes))
         )
 
-    def variable(self, initial: V) -> Variable[V]:
+    def variable[V: Value](self, initial: V) -> Variable[V]:
         return Variable(self, initial)
 
     def stack_slot(self, type: ir.Type) -> ir.Value:
@@ -234,7 +230,7 @@ class Emitter:
     def load_word(self, address: Int, index: Word = 0) -> Int:
         return Int(self.builder, self.builder.load(self.pointer(address, index * WORD), typ=I64))
 
-    def load_fields(self, kind: type[T], address: Int, index: Word = 0) -> T:
+    def load_fields[T](self, kind: type[T], address: Int, index: Word = 0) -> T:
         """A named tuple of words, from a list of them."""
         size = len(kind._fields)  # type: ignore[attr-defined]
         first = address + index * size * WORD if isinstance(index, Int) or index else address

@@ -87,7 +87,7 @@ class Form:
     @cached_property
     def is_needed(self) -> NDArray[np.bool_]:
         """Which of the `shares` are not all zero. Only those have weights, in this order."""
-        return self.shares.any(axis=-1)  # type: ignore[return-value]
+        return self.shares.any(axis=-1)
 
     def sources(self) -> NDArray[np.int64]:
         """The input's pixel at each patch, phase and place. Each is counted down the columns."""

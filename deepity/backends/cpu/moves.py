@@ -58,7 +58,7 @@ def _take_offsets(sources: Table, x: Buffer) -> NDArray[Any]:
     """The table, in bytes from the start of a sample: for each read, those of every element."""
     position, column = np.divmod(sources.array.T, x.type.width)
     offsets = position * x.view().position + x.column_offsets(column)
-    return np.where(sources.array.T == ABSENT, ABSENT, offsets).astype(np.int64, "C")
+    return np.asarray(np.where(sources.array.T == ABSENT, ABSENT, offsets), np.int64, "C")
 
 
 def take_command(linker: Linker, grid: Grid, sources: Table, x: Buffer, result: Buffer) -> Closure:

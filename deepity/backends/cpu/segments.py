@@ -61,7 +61,7 @@ def tap_sets(window: Window) -> NDArray[np.int64]:
     outputs, taps, _ = window.links
     counts = np.bincount(outputs, minlength=window.outputs)
     ends, padded = counts.cumsum(), np.append(taps, 0)
-    return np.where(counts, padded[ends - counts] * window.taps + padded[ends - 1], -1)
+    return np.asarray(np.where(counts, padded[ends - counts] * window.taps + padded[ends - 1], -1))
 
 
 def parts_of(

@@ -181,11 +181,14 @@ class Tiles:
         assert problem.anchor
         taps, inputs = problem.anchor.taps, pitch(problem.anchor.args[0].type.width)
         if problem.op is st.outer:
-            rows, depths = taps * inputs, np.array([problem.terms])
+            rows, depths = taps * inputs, np.array([problem.terms], np.int32)
         elif self.by_position:
             rows, depths = problem.samples, problem.reads * inputs
         else:
-            rows, depths = problem.samples * problem.type.positions, np.array([taps * inputs])
+            rows, depths = (
+                problem.samples * problem.type.positions,
+                np.array([taps * inputs], np.int32),
+            )
         return math.ceil(rows / self.height) * math.ceil(problem.type.width / self.width), depths
 
     def block_cycles(self) -> NDArray[np.float64]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from deepity.compiler.ir.tables import Table
 from deepity.compiler.trace import algebra, ops, structured
 from deepity.compiler.trace.elementwise import Elementwise
 from deepity.compiler.trace.tensor import Tensor, shapeless
-
-K = TypeVar("K", bound=Hashable)
 
 
 def has_poles(values: Iterable[Node]) -> bool:
@@ -30,7 +28,7 @@ def placeholder(like: Tensor) -> Tensor:
     return Tensor(Placeholder(like.node.type), like.dims)
 
 
-def substitute(
+def substitute[K: Hashable](
     tensors: Mapping[K, Tensor], replacements: Iterable[tuple[Tensor, Tensor]]
 ) -> dict[K, Tensor]:
     """`tensors`, with the first of each pair replaced by the second."""
@@ -44,7 +42,7 @@ def substitute(
     return {key: Tensor(new[x.node], x.dims) for key, x in tensors.items()}
 
 
-def backward(
+def backward[K: Hashable](
     seeds: Iterable[tuple[Tensor, Tensor | float]],
     unknowns: Mapping[K, Tensor],
     feedback: Iterable[tuple[Tensor, Tensor]] = (),
@@ -81,7 +79,7 @@ def backward(
     }
 
 
-def gradient(
+def gradient[K: Hashable](
     function: Callable[[dict[K, Tensor]], Iterable[Tensor]],
     at: Mapping[K, Tensor],
     feedback: Iterable[tuple[Tensor, Tensor]] = (),

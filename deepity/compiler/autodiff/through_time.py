@@ -7,7 +7,6 @@ loop hoisted is differentiated once. Only statistics of the batch make either lo
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import TypeVar
 
 from deepity.compiler.autodiff.gradients import backward, placeholder
 from deepity.compiler.ir.node import Frame, Kind, Node, Step, walk
@@ -15,10 +14,8 @@ from deepity.compiler.trace import algebra, ops
 from deepity.compiler.trace.loops import Scan
 from deepity.compiler.trace.tensor import Tensor
 
-K = TypeVar("K", bound=Hashable)
 
-
-def through_time(
+def through_time[K: Hashable](
     loop: Scan, following: Mapping[Node, Node], loss: Tensor, unknowns: Mapping[K, Tensor]
 ) -> dict[K, Tensor]:
     """The gradient in each unknown of `loss`, summed over samples and over the steps of `loop`.
@@ -73,7 +70,7 @@ def _feeding(loss: Node, loop: Scan, following: Mapping[Node, Node]) -> list[Nod
     return list(found)
 
 
-def _depending_on(unknowns: Mapping[K, Tensor], nodes: list[Node]) -> list[Node]:
+def _depending_on[K: Hashable](unknowns: Mapping[K, Tensor], nodes: list[Node]) -> list[Node]:
     reached = {x.node for x in unknowns.values()}
     for node in walk(nodes):
         if not reached.isdisjoint(node.args):

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, NoReturn, cast
 
 from deepity.compiler.ir.tables import Blocks, Data, Table, Window
 
@@ -34,8 +34,7 @@ class Type(NamedTuple):
 
 SCALAR = Type(Kind.SHARED, 1, 1)
 
-Attribute: TypeAlias = Window | Table | Blocks | Type | str | None
-N = TypeVar("N", bound="Node")
+type Attribute = Window | Table | Blocks | Type | str | None
 
 
 class _NoTrace:
@@ -289,7 +288,7 @@ def tracing() -> Iterator[None]:
         _traced.reset(token)
 
 
-def intern(kind: type[N], *fields: Hashable) -> N:
+def intern[N: Node](kind: type[N], *fields: Hashable) -> N:
     """The one leaf `kind(*fields)` of this trace."""
     traced, key = _traced.get(), (kind, fields)
     node: N | None = traced.get(key)

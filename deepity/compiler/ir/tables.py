@@ -110,7 +110,7 @@ def pixel_numbers(
     """Counted down the columns of an image, and ABSENT outside it."""
     height, width = size
     inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
-    return np.where(inside, across * height + down, ABSENT)
+    return np.asarray(np.where(inside, across * height + down, ABSENT))
 
 
 class Blocks(NamedTuple):

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import repeat
-from typing import TypeVar
 
-T = TypeVar("T")
 Accesses = tuple[Collection[Hashable], Collection[Hashable]]  # what is read, and what is written
 
 
-def levels(work: Iterable[T], accesses: Callable[[T], Accesses]) -> list[list[T]]:
+def levels[T](work: Iterable[T], accesses: Callable[[T], Accesses]) -> list[list[T]]:
     """Each piece goes in the first level after all that it must follow: whatever wrote the memory
     that it reads, and whatever used the memory that it writes."""
     found: dict[int, list[T]] = {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from functools import cache, lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,8 @@ from deepity.compiler.ir.tables import BYTES_TO_INDEX, Blocks, Table, moved_rows
 from deepity.compiler.trace import structured
 from deepity.memory import require_memory
 
-Shape: TypeAlias = tuple[int, ...]
-Order: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
+type Order = tuple[int, ...]
 
 
 @cache

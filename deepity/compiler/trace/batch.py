@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
-from typing import TypeVar
 
 import numpy as np
 
 from deepity.compiler.ir.node import Argument, Kind, Variable, intern
 from deepity.compiler.trace import algebra, ops, structured
 from deepity.compiler.trace.tensor import EXACT_COUNT, Operand, Shape, Tensor, Tensors, matrix_type
-
-N = TypeVar("N", bound=Tensor | float)
 
 HASH_RANGE = EXACT_COUNT
 
@@ -72,7 +69,7 @@ def total(parts: Iterable[Tensor]) -> Tensor:
     return reduce(Tensor.__add__, parts, zero_samples(()))
 
 
-def spread(numbers: N, like: Tensor) -> N:
+def spread[N: Tensor | float](numbers: N, like: Tensor) -> N:
     """One number for each sample, shaped to broadcast against `like`. One for all stays so."""
     if isinstance(numbers, Tensor) and numbers.batched:
         return Tensor(numbers.node, (1,) * len(like.dims))  # type: ignore[return-value]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from deepity.compiler.ir.node import (
     SCALAR,
@@ -25,8 +25,6 @@ from deepity.compiler.ir.node import (
 from deepity.compiler.trace.elementwise import broadcast
 from deepity.compiler.trace.tensor import Shape, Tensor, matrix_type
 
-V = TypeVar("V")
-
 # A constant, or an op and the numbers of its arguments. What a composite reads is numbered first.
 Line = float | tuple[Op, tuple[int, ...]]
 # From arguments and then named state, to a result under None and the state's new values.
@@ -42,7 +40,7 @@ class Composite(Op):
 
     is_elementwise = True
 
-    def values(
+    def values[V](
         self, given: Sequence[V], constant: Callable[[float], V], apply: Callable[..., V]
     ) -> list[V]:
         """Its value and what it `writes`, from its arguments and what it `reads`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 from deepity.compiler.ir.node import (
     Carry,
@@ -20,8 +19,6 @@ from deepity.compiler.ir.node import (
 )
 from deepity.compiler.trace.algebra import broadcast
 from deepity.compiler.trace.tensor import Tensor, matrix_type
-
-K = TypeVar("K", bound=Hashable)
 
 
 class Scan(Loop):
@@ -40,7 +37,7 @@ class Scan(Loop):
         """The step's number, from 0, for each sample."""
         return Tensor(intern(Step, Type(Kind.BATCH, 1, 1), self), ())
 
-    def carry(self, initial: Mapping[K, Tensor]) -> dict[K, Tensor]:
+    def carry[K: Hashable](self, initial: Mapping[K, Tensor]) -> dict[K, Tensor]:
         """Values that pass from step to step, as they are at the start of one."""
         carried = {key: Tensor(Carry(x.node.type, self), x.dims) for key, x in initial.items()}
         self.traced.initial.update((carried[key].node, x.node) for key, x in initial.items())
@@ -63,7 +60,9 @@ class Scan(Loop):
         self.traced.records[frames] = value
         return Tensor(frames, x.dims)
 
-    def close(self, next: Mapping[K, Tensor], running: Tensor | None = None) -> dict[K, Tensor]:
+    def close[K: Hashable](
+        self, next: Mapping[K, Tensor], running: Tensor | None = None
+    ) -> dict[K, Tensor]:
         """Give every carried value its next one, and get them as they are after the last step.
 
         `running` is 0 for a sample that no further step will change. A back end may then stop

@@ -26,8 +26,8 @@ def sign(x: Tensor) -> Tensor:
 
 
 def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    floored = x if min is None else larger(min, x)
-    return floored if max is None else smaller(max, floored)
+    floored = x if min is None else larger(x, min)
+    return floored if max is None else smaller(floored, max)
 
 
 def custom_gradient(value: Tensor, like: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +27,8 @@ from deepity.compiler.trace.elementwise import Elementwise
 
 EXACT_COUNT = 2**24  # every whole number below this is exact in float32
 
-Operand: TypeAlias = "Tensor | float | NDArray[Any]"
-Tensors: TypeAlias = dict[str, "Tensor"]
+type Operand = Tensor | float | NDArray[Any]
+type Tensors = dict[str, Tensor]
 
 
 def mixing_samples(what: str) -> NoReturn:
@@ -341,7 +341,7 @@ def _joint_dims(tensors: list[Tensor]) -> Shape:
     if len(shaped) == 1:
         return shaped.pop()
     try:
-        dims = _broadcast_shapes(*shaped)
+        dims: Shape = _broadcast_shapes(*shaped)
     except ValueError:
         raise ValueError(f"Shapes {_shapes_of(tensors)} do not broadcast together.") from None
     ranks = {len(x.dims) for x in tensors if x.batched}

@@ -50,8 +50,8 @@ class Target:
         return min(MAX_TILE_ROWS, (self.registers - vectors - 1) // vectors)
 
     def registers_at_once(self, vectors: int) -> int:
-        """For elementwise work on rows this many vectors wide. AVX-512 takes one at a time."""
-        return 2 if vectors % 2 == 0 and self.vector_bytes < 64 else 1
+        """For elementwise work on rows this many vectors wide."""
+        return 2 if vectors % 2 == 0 else 1
 
     def panel_vectors(self, vectors: int) -> int:
         """The width of the panels for a matrix this many vectors wide: the least padding wins."""

@@ -129,13 +129,21 @@ def _sqrt(e: Emitter, x: Real) -> Real:
     if (e.target.vector_bytes, e.itemsize) != (64, 4):
         return e.math("sqrt", x)
     # Adam is bound by the divider, so this refines the processor's estimate without it.
-    all_lanes = ir.IntType(16)(-1)
-    estimate = Real(
-        e.builder, e.intrinsic("x86.avx512.rsqrt14.ps.512", e.vector_type, x.ir, x.ir, all_lanes)
-    )
+    estimate = _estimated_inverse_root(e, x)
     root = x * estimate
     refined = e.fma(root, e.fma(root, -0.5 * estimate, 0.5), root)
     return (x.equals(0) | x.equals(math.inf)).select(x, refined)
+
+
+def _estimated_inverse_root(e: Emitter, x: Real) -> Real:
+    if (lanes := x.ir.type.count) > 16:
+        halves = (e.shuffle(x, x, range(at, at + lanes // 2)) for at in (0, lanes // 2))
+        low, high = (_estimated_inverse_root(e, half) for half in halves)
+        return e.shuffle(low, high, range(lanes))
+    all_lanes = ir.IntType(16)(-1)
+    return Real(
+        e.builder, e.intrinsic("x86.avx512.rsqrt14.ps.512", x.ir.type, x.ir, x.ir, all_lanes)
+    )
 
 
 def _erf(e: Emitter, x: Real) -> Real:

@@ -244,6 +244,7 @@ class KernelBinder:
             vectors=vectors,
             heights=self._heights(kernel),
             terms=self._terms(kernel),
+            row_sums=self._row_sums(kernel),
             packed=_is_integer(kernel),
             fetch_both=kernel.op is st.outer and x.type[:2] != (Kind.BATCH, 1),
         )
@@ -252,7 +253,7 @@ class KernelBinder:
         """Most products share a routine that suits any number of rows. A narrow gradient gets
         just the tiles that it needs: short ones wait on latency, so two take twice as long."""
         x, vectors = self.buffer(kernel.reads[0]), self._result(kernel).vectors
-        tallest = self.linker.jit.target.tile_rows(vectors * self._terms(kernel))
+        tallest = self.linker.jit.target.tile_rows(self._row_sums(kernel))
         if kernel.type.kind == Kind.BATCH or (vectors > 1 and x.type.width >= tallest):
             return tallest, *(height for height in (5, 4, 2) if height < tallest)
         chunks = min(x.columns, x.type.width), x.type.width % x.columns
@@ -260,9 +261,17 @@ class KernelBinder:
         return tuple(sorted(needed - {0}, reverse=True))
 
     def _terms(self, kernel: Kernel) -> int:
-        """Only in a product with weights does loading two neighbouring terms at once pay."""
-        is_narrow = self._result(kernel).vectors == 1
-        return 2 if is_narrow and kernel.anchor and kernel.anchor.op is st.product else 1
+        """Where loading two neighbouring terms at once pays."""
+        op = kernel.anchor and kernel.anchor.op
+        if op is st.sample_product:
+            return 2 if self._fills_half(kernel) else 1
+        return 2 if op is st.product and self._result(kernel).vectors == 1 else 1
+
+    def _row_sums(self, kernel: Kernel) -> int:
+        return 1 if self._fills_half(kernel) else self._result(kernel).vectors * self._terms(kernel)
+
+    def _fills_half(self, kernel: Kernel) -> bool:
+        return 2 * kernel.type.width <= self._result(kernel).lanes
 
     def _registers(self, kernel: Kernel) -> int:
         return self.linker.jit.target.registers_at_once(self._result(kernel).vectors)

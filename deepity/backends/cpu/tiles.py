@@ -34,6 +34,7 @@ def tiles(
     vectors: int,
     heights: tuple[int, ...],
     terms: int,
+    row_sums: int,
     packed: bool,
     fetch_both: bool,
 ) -> None:
@@ -43,7 +44,8 @@ def tiles(
     are as even as can be: sixteen rows go as 6, 5 and 5. One that is too tall repeats the last row.
 
     A panel of one vector would wait on a load for each multiply-add. With two `terms`, one load
-    fetches neighbouring numbers of `a`, and alternate lanes sum the even and the odd k.
+    fetches neighbouring numbers of `a`, and alternate lanes sum the even and the odd k. A row then
+    has two `row_sums`, or one if its columns fill only half a vector.
 
     Meanwhile it fetches memory that is wanted next, `pace` bytes for each k of each tile.
     """
@@ -55,15 +57,15 @@ def tiles(
         numbers += [(top + row).at_most(row_count - 1) for row in range(least, height)]
         listed = [rows + number * ROW_BYTES for number in numbers]
         lefts = [a + e.load_word(row) for row in listed]
-        sums = [[e.variable(e.vector(0)) for _ in range(vectors * terms)] for _ in range(height)]
+        sums = [[e.variable(e.vector(0)) for _ in range(row_sums)] for _ in range(height)]
         with e.when(accumulate > 0):
             for row, totals in zip(listed, sums, strict=True):
-                so_far = _lanes_for(e, [result + e.load_word(row, 1)], vectors, terms)
+                so_far = _lanes_for(e, [result + e.load_word(row, 1)], vectors, terms)[:row_sums]
                 for total, value in zip(totals, so_far, strict=True):
                     total.value = value
 
         def add(column: Int, b_rows: Sequence[Int]) -> None:
-            weights = _lanes_for(e, b_rows, vectors, terms)
+            weights = _lanes_for(e, b_rows, vectors, terms)[:row_sums]
             if height > 2:
                 e.prefetch(upcoming.value, level=2)
                 if fetch_both:
@@ -162,7 +164,7 @@ def _lanes_for(e: Emitter, rows: Sequence[Int], vectors: int, terms: int) -> lis
 
 
 def _finished(e: Emitter, sums: list[Real], terms: int) -> list[Real]:
-    return sums if terms == 1 else [neighbours_added(e, *sums)]
+    return sums if terms == 1 else [neighbours_added(e, sums[0], sums[-1])]
 
 
 def neighbours_added(e: Emitter, a: Real, b: Real) -> Real:

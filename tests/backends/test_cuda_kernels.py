@@ -52,7 +52,7 @@ def sliced(slices):
     return lambda problem, *_: Fold(problem, slices)
 
 
-def tiled(height, width, splits, by_position, stages, low_precision=False):
+def tiled(height, width, splits, bundle, stages, low_precision=False):
     def routine(problem, limits, _):
         problem = replace(problem, low_precision=low_precision)
         options = [
@@ -60,7 +60,9 @@ def tiled(height, width, splits, by_position, stages, low_precision=False):
             for tiles in routines.tilings(problem, limits)
             if (tiles.height, tiles.width, tiles.splits) == (height, width, splits)
         ]
-        return options[-by_position] if options else Fold(problem)
+        if len(options) > 1:
+            return replace(options[0], bundle=bundle)
+        return options[0] if options else Fold(problem)
 
     return routine
 
@@ -104,13 +106,13 @@ def products(x, v, kernels, w):
 
 
 TILINGS = {
-    "smallest": (tiled(32, 32, 1, False, 4), "float32"),
-    "split": (tiled(64, 32, 3, False, 3), "float64"),
-    "by position": (tiled(64, 64, 2, True, 2), "float32"),
-    "tall": (tiled(128, 32, 1, True, 4), "float32"),
-    "largest": (tiled(128, 64, 1, False, 3), "float64"),
-    "tensor cores": (tiled(32, 32, 2, True, 4, low_precision=True), "mixed"),
-    "large tensor cores": (tiled(128, 64, 1, False, 4, low_precision=True), "mixed"),
+    "smallest": (tiled(32, 32, 1, 0, 4), "float32"),
+    "split": (tiled(64, 32, 3, 0, 3), "float64"),
+    "by position": (tiled(64, 64, 2, 1, 2), "float32"),
+    "tall bundles": (tiled(128, 32, 1, 8, 4), "float32"),
+    "largest": (tiled(128, 64, 1, 0, 3), "float64"),
+    "tensor cores": (tiled(32, 32, 2, 3, 4, low_precision=True), "mixed"),
+    "large tensor cores": (tiled(128, 64, 1, 0, 4, low_precision=True), "mixed"),
 }
 
 
@@ -120,6 +122,19 @@ def test_tiles(tiling, use, gpu):
     use("grouped", routine)
     shapes = [(37, 7, 4, 3), (37, 270)], [(34, 7, 3, 3), (270, 67)]
     assert_agree(gpu, with_gradients(products), *shapes, dtype)
+
+
+def products_of_heads(a, b):
+    return ops.tanh(a @ b / 10)
+
+
+@pytest.mark.parametrize("tiling", ["smallest", "split", "largest"])
+def test_tiles_of_heads(tiling, use, gpu):
+    routine, dtype = TILINGS[tiling]
+    use("grouped", routine)
+    assert_agree(
+        gpu, with_gradients(products_of_heads), [(2, 3, 37, 70), (2, 3, 70, 35)], (), dtype
+    )
 
 
 def recurrence(x, w):
@@ -180,13 +195,16 @@ def test_the_kernels_compile_for_a_gpu(tiling, architecture, use, emulated, tmp_
     for form in ("persistent", "grouped"):
         use(form, routine)
         evaluate(emulated, with_gradients(every_primitive), *given, dtype)
+    heads = arrays((2, 3, 37, 70), (2, 3, 70, 35))
+    evaluate(emulated, with_gradients(products_of_heads), heads, dtype=dtype)
     evaluate(emulated, noise, arrays((5, 2)), dtype=dtype)
     text = "".join(
         f"namespace kernel{i} {{{source.replace('KERNEL entry', f'KERNEL entry{i}')}}}\n"
         for i, source in enumerate(sources)
     )
-    for instance in ("persistent<Routines>", "Tiles<ProductOperands", "Tiles<OuterOperands"):
-        assert instance in text
+    assert "persistent<Routines>" in text
+    for name in ("Product", "Outer", "SampleProduct", "SampleOuter"):
+        assert f"Tiles<{name}Operands" in text
     path = tmp_path / "kernels.cu"
     path.write_text(text)
     command = "nvcc", f"-arch={architecture}", "-cubin", *OPTIONS, path, "-o", tmp_path / "kernels"

@@ -64,7 +64,7 @@ class KernelBinder:
         self.avoided, self.few_samples = avoided, few_samples
         # Layers of one shape share their tables.
         self._parts, self._runs_of = cache(segments.parts_of), cache(segments.runs_of)
-        self._tap_sets = cache(lambda window: len(np.unique(segments.tap_sets(window))))
+        self._tap_sets = cache(lambda window: len(np.unique(window.tap_sets)))
         self._rooms = winograd.Rooms(threads)
 
     def buffer(self, value: Node) -> Buffer:

@@ -56,14 +56,6 @@ def table(*columns: Any) -> NDArray[np.int64]:
     return lines
 
 
-def tap_sets(window: Window) -> NDArray[np.int64]:
-    """A number for each position's set of taps, which its first and last fix; -1 if it has none."""
-    outputs, taps, _ = window.links
-    counts = np.bincount(outputs, minlength=window.outputs)
-    ends, padded = counts.cumsum(), np.append(taps, 0)
-    return np.asarray(np.where(counts, padded[ends - counts] * window.taps + padded[ends - 1], -1))
-
-
 def parts_of(
     window: Window,
     x: View,
@@ -80,7 +72,7 @@ def parts_of(
     counts = np.bincount(outputs, minlength=window.outputs)
     corners = np.append(sources, 0)[counts.cumsum() - counts]
     # Positions with the same taps read the same pattern from their corners, so one stands for all.
-    _, examples, kinds = np.unique(tap_sets(window), return_index=True, return_inverse=True)
+    _, examples, kinds = np.unique(window.tap_sets, return_index=True, return_inverse=True)
     is_example = np.bincount(examples, minlength=window.outputs) > 0
     outputs, taps, sources = (each[is_example[outputs]] for each in window.links)
     breaks = np.diff(outputs) | np.diff(taps) - 1 | np.diff(sources) - 1

@@ -14,6 +14,7 @@ from deepity.backends.base import Array
 from deepity.backends.cuda.layout import (
     LANES,
     MOST_PACKS,
+    bundled_reads,
     listed_reads,
     padded,
     pitch,
@@ -91,7 +92,7 @@ class Executable:
     ) -> None:
         self.device, self.plan, self.dtype, self.capacity = device, plan, dtype, capacity
         self._kept: list[Array] = []
-        self._tables: dict[tuple[Table | Window, bool], int] = {}
+        self._tables: dict[tuple[Table | Window, bool, int], int] = {}
         scheduled = Scheduler(plan, capacity, dtype.itemsize, mixed, device.limits).launches()
         # Memory is shared only between launches, so that sharing holds no kernel back.
         order = [[[job.kernel for job in form.jobs] for form in forms] for forms in scheduled]
@@ -234,10 +235,11 @@ class Executable:
             products.append(_Product(job, x))
         elif anchor:
             x, y = (self.address(self.plan.home(anchor.args[index])) for index in (0, -1))
-        if table := table_of(anchor):
-            key = table, routine.compact
-            if key not in self._tables:
-                self._tables[key] = self._keep(self.device.upload(listed_reads(*key)))
+        if anchor and (table := table_of(anchor)):
+            bundle = routine.bundle if isinstance(routine, Tiles) else 0
+            if (key := (table, routine.compact, bundle)) not in self._tables:
+                listed = bundled_reads(anchor.window, bundle) if bundle else listed_reads(*key[:2])
+                self._tables[key] = self._keep(self.device.upload(listed))
             reads = self._tables[key]
         if isinstance(routine, Tiles) and (splits := routine.splits) > 1:
             partials = self._keep(zeros((blocks, routine.height * routine.width), self.dtype))

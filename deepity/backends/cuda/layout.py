@@ -64,3 +64,23 @@ def listed_reads(table: Table | Window, compact: bool) -> NDArray[np.int32]:
     listed[:, 1:, 0], listed[:, 1:, 1] = np.arange(width), ABSENT
     listed[outputs, 1 + slots] = np.stack([taps, sources], axis=1)
     return listed
+
+
+@lru_cache(maxsize=64)
+def bundles(window: Window, size: int) -> NDArray[np.int64]:
+    """The outputs, in rows of this size that have the same taps. ABSENT fills a row up."""
+    if size == 1:
+        return np.arange(window.outputs)[:, None]
+    sets = window.tap_sets
+    alike = (np.flatnonzero(sets == number) for number in np.unique(sets))
+    filled = [np.pad(x, (0, -len(x) % size), constant_values=ABSENT) for x in alike]
+    return np.concatenate(filled).reshape(-1, size)
+
+
+def bundled_reads(window: Window, size: int) -> NDArray[np.int32]:
+    """The compact reads in the order of the `bundles`, with each output's number by its count."""
+    outputs = bundles(window, size).ravel()
+    listed = listed_reads(window, True)[outputs]
+    listed[outputs == ABSENT, :, 1] = ABSENT
+    listed[:, 0, 1] = outputs
+    return listed

@@ -12,13 +12,24 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deepity.backends.cuda.layout import LANES, THREADS, listed_reads, packs, pitch, table_of
+from deepity.backends.cuda.layout import (
+    LANES,
+    THREADS,
+    bundles,
+    listed_reads,
+    packs,
+    pitch,
+    table_of,
+)
 from deepity.backends.sizes import Sizes
 from deepity.compiler.ir.node import Node, Op, Type
 from deepity.compiler.trace import structured as st
 
-PRODUCTS = (st.product, st.outer)
+BY_HEAD = (st.sample_product, st.sample_outer)
+PRODUCTS = (st.product, st.outer, *BY_HEAD)
+ALONG_ROWS = (st.sum_columns, st.max_columns)
 SLICES = (1, 2, 4, 8, 16, 32, 64, 128)
+LEAST_ALONG = 4  # slices of a long row
 TILE_SHAPES = ((32, 32), (64, 32), (64, 64), (128, 32), (128, 64))
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 LIBRARY_WORK = 2**29  # multiplications in a product, from which cuBLAS is the faster
@@ -73,11 +84,11 @@ class Problem:
         match self.op:
             case st.outer | st.depthwise_outer | st.scatter_add:
                 return self.sizes.samples(y) * y.positions
-            case st.sample_product | st.sample_outer:
+            case st.sample_outer:
                 return y.positions // self.anchor.taps
             case st.sum_batch:
                 return self.sizes.samples(x)
-            case st.product | st.sum_columns | st.max_columns:
+            case st.product | st.sample_product | st.sum_columns | st.max_columns:
                 return int(self.reads.max()) * packs(x.width)
         return int(self.reads.max())
 
@@ -93,7 +104,8 @@ class Problem:
     @cached_property
     def traffic(self) -> int:
         """The bytes that a fold loads. For products it is in proportion to the arithmetic."""
-        loads = LANES + 1 if self.op is st.product else 1.25 if self.op is st.outer else 1
+        takes_packs = self.op in (st.product, st.sample_product)
+        loads = LANES + 1 if takes_packs else 1.25 if self.op in PRODUCTS else 1
         return int(self.outputs * self.terms * loads * LANES * self.itemsize)
 
 
@@ -112,6 +124,10 @@ class Fold:
     @property
     def strip(self) -> int:
         return 8 if self.problem.op is st.transpose else 1
+
+    @property
+    def is_along_rows(self) -> bool:
+        return self.problem.op in ALONG_ROWS
 
     @property
     def shared_bytes(self) -> int:
@@ -156,11 +172,11 @@ class Tiles:
     width: int
     stages: int  # of operands, in shared memory or on their way
     splits: int = 1
-    by_position: bool = False
+    bundle: int = 0  # unless 0, the positions in a tile, which have the same taps
 
     @property
     def compact(self) -> bool:
-        return self.by_position
+        return self.bundle > 0
 
     @property
     def depth(self) -> int:
@@ -174,6 +190,20 @@ class Tiles:
         sums = THREADS * 32 // self.width * (self.width + LANES)
         return max(self.stages * stage, sums) * self.problem.itemsize
 
+    @property
+    def settings(self) -> tuple[int, ...]:
+        """Of its operands: see operands.cuh."""
+        if self.problem.op is st.product:
+            return self.bundle, len(self._extent[1])
+        return (self._span,) if self.problem.op in BY_HEAD else ()
+
+    @property
+    def _span(self) -> int:
+        """The rows that a head takes up."""
+        assert self.problem.anchor
+        rows = self.problem.type.positions // self.problem.anchor.taps
+        return math.ceil(rows / self.height) * self.height
+
     @cached_property
     def _extent(self) -> tuple[int, NDArray[np.int32]]:
         """How many tiles a group has, and each group's depth."""
@@ -182,8 +212,12 @@ class Tiles:
         taps, inputs = problem.anchor.taps, pitch(problem.anchor.args[0].type.width)
         if problem.op is st.outer:
             rows, depths = taps * inputs, np.array([problem.terms], np.int32)
-        elif self.by_position:
-            rows, depths = problem.samples, problem.reads * inputs
+        elif problem.op in BY_HEAD:
+            depth = inputs if problem.op is st.sample_product else problem.terms
+            rows, depths = problem.samples * taps * self._span, np.array([depth], np.int32)
+        elif self.bundle:
+            examples = bundles(problem.anchor.window, self.bundle)[:, 0]
+            rows, depths = problem.samples * self.bundle, problem.reads[examples] * inputs
         else:
             rows, depths = (
                 problem.samples * problem.type.positions,
@@ -226,7 +260,9 @@ Routine = Fold | Tiles
 
 
 def folds(problem: Problem) -> list[Fold]:
-    return [Fold(problem, slices) for slices in SLICES if slices == 1 or slices <= problem.terms]
+    # Threads that each read a long row of their own would wait on many cache lines for each load.
+    least = LEAST_ALONG if problem.op in ALONG_ROWS and problem.terms >= LEAST_ALONG**2 else 1
+    return [Fold(problem, x) for x in SLICES if least <= x <= max(1, problem.terms)]
 
 
 def tilings(problem: Problem, limits: Limits) -> Iterator[Tiles]:
@@ -238,8 +274,9 @@ def tilings(problem: Problem, limits: Limits) -> Iterator[Tiles]:
     for height, width in TILE_SHAPES:
         staged = (Tiles(problem, height, width, stages) for stages in room)
         if tiles := next((x for x in staged if x.shared_bytes <= room[x.stages]), None):
-            for by_position, splits in product((False, True)[: 1 + sparse], SPLITS):
-                yield replace(tiles, splits=splits, by_position=by_position)
+            filling = height // math.gcd(height, problem.samples)
+            for bundle, splits in product(sorted({0, 1, filling}) if sparse else [0], SPLITS):
+                yield replace(tiles, splits=splits, bundle=bundle)
 
 
 def fastest(problem: Problem, limits: Limits, share: float) -> Routine:

@@ -125,9 +125,10 @@ def routine_source(job: Job, plan: Plan) -> str:
         name = "Stored" if isinstance(routine, Library) else _ANCHORS[routine.problem.op]
         anchor = f"{name}<{terms}>"
     if isinstance(routine, Fold):
-        instance = _instance("Fold", anchor, "Epilogue", routine.slices, routine.strip)
+        layout = routine.slices, routine.strip, int(routine.is_along_rows)
+        instance = _instance("Fold", anchor, "Epilogue", *layout)
     else:
-        operands = _instance(f"{name}Operands", terms, int(routine.by_position))
+        operands = _instance(f"{name}Operands", terms, *routine.settings)
         sums = "LowPrecisionSums" if routine.problem.low_precision else "ExactSums"
         shape = routine.height, routine.width, routine.depth, routine.stages
         instance = _instance("Tiles", operands, "Epilogue", sums, *shape, int(routine.splits > 1))

@@ -174,6 +174,15 @@ class Window:
         """Unlike `table`, these take little room however large a transposed kernel is."""
         return self.pixels.links.reversed() if self.transposed else self.pixels.links
 
+    @property
+    def tap_sets(self) -> NDArray[np.int64]:
+        """A number for each output's set of taps, which its first and last fix; -1 for none."""
+        outputs, taps, _ = self.links
+        counts = np.bincount(outputs, minlength=self.outputs)
+        ends, padded = counts.cumsum(), np.append(taps, 0)
+        numbers = padded[ends - counts] * self.taps + padded[ends - 1]
+        return np.asarray(np.where(counts, numbers, -1))
+
     @cached_property
     def table(self) -> Table:
         """The input pixel under each tap of each output pixel: (outputs, taps)."""

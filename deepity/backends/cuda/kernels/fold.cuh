@@ -1,7 +1,8 @@
 // The routine that can do any kernel: SLICES threads share the terms of each pack of the result.
 //
 // Neighbouring threads go down STRIP positions before they go across, as a transpose wants.
-template <class Anchor, class Epilogue, Index SLICES, Index STRIP>
+// With ALONG they share one result, so that they read neighbouring terms of a row.
+template <class Anchor, class Epilogue, Index SLICES, Index STRIP, bool ALONG>
 struct Fold {
   using Result = typename Epilogue::Result;
   using Total = typename Anchor::Total;
@@ -29,8 +30,8 @@ struct Fold {
   }
 
   static DEVICE void outputs(Job job, Index first, Index end) {
-    const Index output = first + threadIdx.x % OUTPUTS;
-    const Index slice = SLICES > 1 ? threadIdx.x / OUTPUTS : 0;
+    const Index output = first + (ALONG ? threadIdx.x / SLICES : threadIdx.x % OUTPUTS);
+    const Index slice = ALONG || SLICES == 1 ? threadIdx.x % SLICES : threadIdx.x / OUTPUTS;
     const Place at = place(output);
     const bool inside = output < end && at.position < Result::POSITIONS;
 
@@ -59,7 +60,7 @@ struct Fold {
       if (slice < LEFT) {
 #pragma unroll
         for (Index other = LEFT; other < LIVE; other += LEFT)
-          Anchor::merge(total, own[other * OUTPUTS]);
+          Anchor::merge(total, own[ALONG ? other : other * OUTPUTS]);
       }
       merge_slices<LEFT>(total, slice);
     }

@@ -103,13 +103,15 @@ struct alignas(8) Read {
   int tap, source;
 };
 
-// For each output, the number of its reads and then SLOTS of them.
+// For each output, the number of its reads and then SLOTS of them. Bundles reorder the outputs, so
+// their tables also give each one's position.
 template <Index SLOTS_>
 struct Table {
   static constexpr Index SLOTS = SLOTS_;
   const Read* reads;
   DEVICE Table(Job job) : reads(global_memory<const Read>(job[Job::TABLE])) {}
   DEVICE Index count(Index output) const { return reads[output * (SLOTS + 1)].tap; }
+  DEVICE int position(Index output) const { return reads[output * (SLOTS + 1)].source; }
   DEVICE Read at(Index output, Index slot) const { return reads[output * (SLOTS + 1) + 1 + slot]; }
 };
 

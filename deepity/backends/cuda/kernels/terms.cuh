@@ -104,10 +104,14 @@ template <class T>
 struct SampleProduct : T {
   using T::T;
   static constexpr Index TERMS = T::X::WIDTH, ROWS = T::X::POSITIONS / (T::Y::POSITIONS / TERMS);
-  DEVICE Index count(Place) const { return TERMS; }
+  DEVICE Index count(Place) const { return T::X::PACKS; }
   DEVICE void add(Pack& total, Place at, Index term) const {
-    add_scaled(total, this->x.element(at.sample, at.position, term),
-               this->y.pack(at.sample, at.position / ROWS * TERMS + term, at.pack));
+    const Pack inputs = this->x.pack(at.sample, at.position, term);
+    const Index first = at.position / ROWS * TERMS + term * LANES;
+#pragma unroll
+    for (Index lane = 0; lane < LANES; ++lane)
+      if (T::X::holds(term, lane))
+        add_scaled(total, inputs[lane], this->y.pack(at.sample, first + lane, at.pack));
   }
 };
 

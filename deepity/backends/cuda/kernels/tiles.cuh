@@ -82,7 +82,7 @@ struct Tiles {
       const Index line = start + threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
       const bool inside = first + line < operands.depth && first_pack + pack < Result::PACKS;
       copy(stage + LEFT_SIZE + line * RIGHT_STRIDE + pack, operands.y.packs,
-           inside ? operands.right(first + line, first_pack + pack) : NOWHERE);
+           inside ? operands.right(top, first + line, first_pack + pack) : NOWHERE);
     }
   }
 

@@ -23,7 +23,7 @@ from deepity.backends.cpu.threads import LOCKS, enter, fork
 from deepity.backends.cpu.transfers import Transfer
 from deepity.compiler.ir.node import ConstantArray, Kind, Variable
 from deepity.compiler.plan.fusion import Kernel
-from deepity.compiler.plan.hazards import levels
+from deepity.compiler.plan.hazards import depth_first, levels
 from deepity.compiler.plan.plan import Block, Plan
 from deepity.compiler.trace.structured import product
 
@@ -141,7 +141,8 @@ class Arranger:
         assert block.loop
         reads = [buffer for work in body for buffer in work.reads]
         if all(work.split is Split.SAMPLES for work in body):
-            step = self._sequence([command for work in body for command in work.commands])
+            order = depth_first((work.reads, work.writes) for work in body)
+            step = self._sequence([command for at in order for command in body[at].commands])
             split, cost = (
                 Split.SAMPLES,
                 Cost(per_sample_step=sum(work.cost.per_sample for work in body)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from itertools import repeat
 
 Accesses = tuple[Collection[Hashable], Collection[Hashable]]  # what is read, and what is written
@@ -25,3 +25,29 @@ def levels[T](work: Iterable[T], accesses: Callable[[T], Accesses]) -> list[list
             if used.get(x, -1) < level:
                 used[x] = level
     return list(found.values())
+
+
+def depth_first(accesses: Iterable[Accesses]) -> Iterator[int]:
+    """The numbers of these pieces of work, each as soon after the last that it must follow as
+    can be. It then finds what they share in cache."""
+    written: dict[Hashable, int] = {}
+    users: dict[Hashable, list[int]] = {}  # since the last write, and with it
+    followers: list[list[int]] = []
+    waits: list[int] = []
+    for piece, (reads, writes) in enumerate(accesses):
+        follows = {written[x] for x in reads if x in written}
+        follows.update(*(users.pop(x, ()) for x in writes))
+        for earlier in follows:
+            followers[earlier].append(piece)
+        followers.append([])
+        waits.append(len(follows))
+        written |= dict.fromkeys(writes, piece)
+        for x in (*reads, *writes):
+            users.setdefault(x, []).append(piece)
+    ready = [piece for piece in reversed(range(len(waits))) if not waits[piece]]
+    while ready:
+        yield (piece := ready.pop())
+        for follower in reversed(followers[piece]):
+            waits[follower] -= 1
+            if not waits[follower]:
+                ready.append(follower)

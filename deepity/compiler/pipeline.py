@@ -13,6 +13,7 @@ from deepity.compiler.ir.verifier import verify
 from deepity.compiler.passes.changes import keep_changes
 from deepity.compiler.passes.inlining import inlined
 from deepity.compiler.passes.low_precision import lower_precision
+from deepity.compiler.passes.moves import join_moves
 from deepity.compiler.passes.rotation import rotate
 from deepity.compiler.passes.row_orders import RowOrders, cancel_reorders, stored_in_order
 from deepity.compiler.plan.fusion import fuse, unfused
@@ -25,6 +26,7 @@ def _rewrites(may_round: Callable[[Node], bool] | None) -> dict[str, Callable[[P
     return {
         "changes": keep_changes,
         "low_precision": lambda x: lower_precision(x, may_round) if may_round else x,
+        "moves": join_moves,
         "rotation": rotate,
         "row_orders": cancel_reorders,
     }

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import deepity as dp
+from deepity import ops
 from deepity.compiler.ir.node import tracing
 from deepity.compiler.pipeline import planned
 from tests.support.graphs import stack
+from tests.support.programs import evaluate
 
 X = np.random.default_rng(0).normal(size=(21, 19))
 
@@ -44,6 +46,14 @@ def test_a_step_is_two_fused_products_for_each_hidden_layer(schedule):
     _, kernels, _ = training_blocks(schedule, hidden=6)
     assert anchors(kernels) == ["product"] * 12
     assert len(kernels) == {"tree": 12, "chain": 17}[schedule]
+
+
+def test_slices_join_the_move_that_follows_them():
+    def sliced(x):
+        return {"y": ops.tanh(x)[:, :, 1:][:, :, :, ::2]}
+
+    evaluate(spy := Spy(), sliced, [np.ones((2, 5, 4, 6))])
+    assert anchors(spy.plan.kernels) == ["take", "take"]  # into the image's order, and out of it
 
 
 def test_kernels_wait_for_the_errors_to_arrive():

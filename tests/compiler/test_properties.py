@@ -7,6 +7,7 @@ import torch
 import deepity as dp
 from deepity import ops
 from deepity.compiler.pipeline import DEBUGGING, PASSES
+from deepity.compiler.plan.hazards import depth_first
 from deepity.compiler.trace.batch import batch_sum, spread
 from deepity.compiler.trace.loops import Scan
 from deepity.runtime.devices import backend_for
@@ -109,13 +110,56 @@ def test_no_pass_changes_a_bit_of_a_network(name, schedule, without):
     image = dp.Convolution(3, 2, 2), dp.TanH(), dp.Flatten(), dp.Linear(12, 4), dp.Linear(4, 2)
 
     def trained():
-        net = dp.PCN(graph, inputs="x", outputs="y", schedule=schedule)
+        net, data = dp.PCN(graph, inputs="x", outputs="y", schedule=schedule), (X, Y)
         if name == "row_orders":
             net = dp.PCN(image, input_shape=(1, 3, 3), schedule=schedule)
+            data = np.eye(9)[:2], [0, 1]
+        if name == "moves":
+            layers = dp.Linear(4, 4), dp.Attention(2, causal=True), dp.TokenMean(), dp.Linear(4, 2)
+            net = dp.PCN(layers, input_shape=(70, 4), schedule=schedule)
+            data = np.random.default_rng(0).normal(size=(2, 70, 4)), [0, 1]
         net.configure(seed=0, inference_rate=0.05)
-        data = (np.eye(9)[:2], [0, 1]) if name == "row_orders" else (X, Y)
         return {steps: net.train_step(*data, steps) for steps in (2, 9)} | net.state_dict()
 
     expected = trained()
     without(name)
     assert_identical(trained(), expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_slices_transposes_and_joins_in_any_order(seed, device):
+    def rearranged(concat, x):
+        rng = np.random.default_rng(seed)
+        for _ in range(5):
+            axis = int(rng.integers(1, 4))
+            size, before = x.shape[axis], (slice(None),) * axis
+            parts = [x[(*before, slice(n, None, 2))] for n in rng.integers(size, size=3)]
+            x = [parts[0], concat(parts, axis), concat(parts[:2], axis), x.mT][rng.integers(4)]
+        return x
+
+    x = torch.tensor(np.random.default_rng(seed).normal(size=(2, 6, 7, 5)), requires_grad=True)
+    y = rearranged(torch.cat, x)
+    y.sin().sum().backward()
+    traced = with_gradients(lambda x: rearranged(ops.concat, x))
+    ours = evaluate(backend_for(device, True), traced, [x.detach().numpy()])
+    assert_close(ours, {"y": y.detach(), "d0": x.grad}, 1e-12)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_depth_first_order_leaves_memory_as_the_given_order_does(seed):
+    rng = np.random.default_rng(seed)
+    work = [
+        (rng.integers(30, size=2).tolist(), rng.integers(30, size=1).tolist()) for _ in range(60)
+    ]
+
+    def memory_after(order):
+        memory, seen = {}, {}
+        for number in order:
+            reads, writes = work[number]
+            seen[number] = [memory.get(x) for x in reads]
+            memory |= dict.fromkeys(writes, number)
+        return memory, seen
+
+    order = list(depth_first(work))
+    assert order != sorted(order) == list(range(60))
+    assert memory_after(order) == memory_after(range(60))

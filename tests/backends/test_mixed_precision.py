@@ -93,6 +93,13 @@ def test_each_processor_gets_its_instruction(cpu, feature, size, instruction, mo
     monkeypatch.setattr(cross, "compile", assemble)
     with linking(cross) as linker:
         linker.closure(
-            tiles.tiles, 0, vectors=2, heights=(6,), terms=1, packed=True, fetch_both=False
+            tiles.tiles,
+            0,
+            vectors=2,
+            heights=(6,),
+            terms=1,
+            row_sums=2,
+            packed=True,
+            fetch_both=False,
         )
     assert instruction in assembly[0]

@@ -8,7 +8,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 endif
 PY := "$(BIN)/python"
-INSTALL = $(PY) -m pip install -q
+INSTALL = $(PY) -m pip install -q --no-compile
 DONE = $(PY) -c "open('$@', 'w').close()"
 CUDA ?= 13
 WORKERS ?= 8
@@ -29,7 +29,7 @@ lint: $(VENV)/test
 	"$(BIN)/lint-imports" --no-cache
 
 pytest: $(VENV)/test
-	$(PY) -m pytest -q -n 2 $(ARGS)
+	$(PY) -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-arm test-nehalem: test-%: $(VENV)/test
 	PYTHON=$(BIN)/python .ci/emulate $* tests/backends/test_parity.py $(ARGS)

@@ -50,6 +50,11 @@ def _pydeepity_variables():
     return {"OMP_WAIT_POLICY": "ACTIVE"} | ({"OPENBLAS_CORETYPE": kernels} if kernels else {})
 
 
+def _pcx_variables():
+    """Its JAX is too old to have YNNPACK, and refuses that flag."""
+    return {"XLA_FLAGS": os.environ.get("XLA_FLAGS", "").replace(processor.NO_YNNPACK, "").strip()}
+
+
 def _if_plain(case):
     return case if isinstance(case, Case) and case.is_plain_dense_step else None
 
@@ -79,7 +84,9 @@ PEERS = {
             _if_plain,
             base_python=OLDER_PYTHON,
         ),
-        Contender("PCX", "pcx", ("pcx==0.6.3",), version=_if_plain, base_python=OLDER_PYTHON),
+        Contender(
+            "PCX", "pcx", ("pcx==0.6.3",), _pcx_variables, _if_plain, base_python=OLDER_PYTHON
+        ),
         Contender("FabricPC", "fabricpc", ("fabricpc==0.6.0",), version=_in_fabricpc, lag=1),
         Contender("JAX", "jax_by_hand"),
         Contender("PyTorch", "torch_by_hand"),

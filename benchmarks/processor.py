@@ -6,13 +6,15 @@ from pathlib import Path
 
 HELD = "DEEPITY_BENCH_ISA"  # tells the contenders' processes
 BEYOND_AVX2 = ("avx512", "avx10", "avxvnni", "avxifma", "avxneconvert", "amx", "evex")
+# XLA's YNNPACK picks AVX-512 whatever the limit, so it is switched off.
+NO_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type="
 
 
 def hold_to_avx2():
     """For this process, which must not have compiled anything yet, and those that it starts."""
     os.environ.update(
         {HELD: "avx2"},
-        XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
+        XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2 {NO_YNNPACK}".strip(),
         ONEDNN_MAX_CPU_ISA="AVX2",
         MKL_ENABLE_INSTRUCTIONS="AVX2",
         ATEN_CPU_CAPABILITY="avx2",

@@ -135,7 +135,9 @@ class KernelBinder:
                 fields = self._grid(kernel), *views, x.type.width, integers.vector_offsets(x)
                 return closure(integers.pack, *fields)
             case st.sum_batch:
-                return closure(reductions.sum_batch, self._grid(kernel), x.view(), frames)
+                return closure(
+                    reductions.sum_batch, self._grid(kernel), x.view(), frames, vectors=x.vectors
+                )
             case st.sum_columns | st.max_columns | integers.lengths:
                 fields = self._grid(kernel), x.view(), x.type.width, x.columns
                 return closure(reductions.reduce_columns, *fields, how=how)

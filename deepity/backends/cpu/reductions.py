@@ -76,22 +76,22 @@ def sample_blocks(
         yield frame, first, (first + size).at_most(context.count)
 
 
-def sum_batch(e: Emitter, call: Int, /, grid: Grid, x: View, frames: Frames) -> None:
+def sum_batch(
+    e: Emitter, call: Int, /, grid: Grid, x: View, frames: Frames, *, vectors: int
+) -> None:
     """What rounding loses in adding one block of samples goes into the next: Kahan's sum."""
+    e.use_registers(vectors)  # a whole row, so that memory is read once and in order
     context = Context.load(e, call)
-    with (
-        each_row(e, context, grid) as (panel, _, position, row),
-        e.loop(0, grid.row_bytes, e.vector_bytes) as column,
-    ):
+    with each_row(e, context, grid) as (panel, _, position, row):
         total, lost = e.variable(e.vector(0)), e.variable(e.vector(0))
         with sample_blocks(e, context, frames) as (frame, first, stop):
             block, before = e.variable(lost.value), total.value
             with e.loop(first, stop) as sample:
-                block.value += e.load(x.at(frame, panel, sample, position), column)
+                block.value += e.load(x.at(frame, panel, sample, position))
             total.value = before + block.value
             rounding = block.value - (total.value - before)
             lost.value = (rounding * 0).equals(0).select(rounding, 0)  # nothing, once infinite
-        e.store(total.value, row, column)
+        e.store(total.value, row)
 
 
 @contextmanager

@@ -34,6 +34,11 @@ IMAGES = (
 )
 
 
+@pytest.fixture(autouse=True)
+def no_matrix_unit(monkeypatch):
+    monkeypatch.setattr("deepity.backends.cpu.matrix_unit.is_usable", lambda target: False)
+
+
 def gradients(layers, shape, **settings):
     rng = np.random.default_rng(0)
     net = dp.PCN(*layers, input_shape=shape, **settings).configure(seed=0, inference_rate=0.05)

@@ -103,46 +103,61 @@ class Chunk(NamedTuple):
 
 @contextmanager
 def each_chunk(e: Emitter, context: Context, grid: Grid) -> Iterator[Chunk]:
-    """This part's chunks. The body fills each one's tile, and the epilogue follows it.
+    """This part's chunks. The body fills each one's tile, and the epilogue follows it."""
+    with each_group(e, context, grid) as (first, panels, apart), e.loop(0, panels) as index:
+        chunk = first._replace(panel=first.panel + index, tile=first.tile + index * apart)
+        # A loop's records are never in cache.
+        record = grid.result.now(context.when, chunk.panel, chunk.sample, chunk.position)
+        cold = (grid.result.frame > 0).select(chunk.samples * chunk.positions * grid.row_bytes, 0)
+        with e.loop(0, cold, CACHE_LINE) as offset:
+            e.prefetch(record, offset, to_write=True)
+        yield chunk
 
-    Samples go through every panel while they are in cache. A shared matrix goes in memory's order.
+
+@contextmanager
+def each_group(
+    e: Emitter, context: Context, grid: Grid, room: int = 0
+) -> Iterator[tuple[Chunk, Int, Int]]:
+    """Chunks that lie side by side: the first, their number, and the bytes between their tiles.
+
+    Samples go through every panel while they are in cache. A shared matrix goes in memory's order,
+    unless the scratch has `room` for wide groups.
     """
     shared = grid.blocks > 0
+    goes_down = shared & (not room)
     first, count = (
         shared.select(e.word(0), context.first),
         shared.select(grid.blocks, context.count),
     )
     places = (_divided(e, count - 1, grid.chunk_samples)[0] + 1) * grid.chunks
-    inner = shared.select(places, grid.panels)
+    inner = goes_down.select(places, grid.panels)
     start, stop = context.share_of(e, places * grid.panels)
     when = e.on_stack(context.when)
     turn = e.variable(start)
     with e.repeat_while(lambda: (turn.value < stop) & context.goes_on(e)):
-        job = (shared & (context.backwards > 0)).select(start + stop - 1 - turn.value, turn.value)
+        job = (goes_down & (context.backwards > 0)).select(
+            start + stop - 1 - turn.value, turn.value
+        )
         slow, fast = _divided(e, job, inner)
-        left, place = shared.select(slow, fast), shared.select(fast, slow)
+        left, place = goes_down.select(slow, fast), goes_down.select(fast, slow)
         done, number = _divided(e, place, grid.chunks)
         done *= grid.chunk_samples
         sample, position = first + done, context.top + number * grid.chunk_positions
         samples = (count - done).at_most(grid.chunk_samples)
         positions = (grid.positions - position).at_most(grid.chunk_positions)
         size = samples * grid.chunk_positions * grid.row_bytes
-        most = shared.select(e.word(1), (grid.panels - left).at_most(stop - turn.value))
-        fitting = e.variable(most)
-        with e.when(most * size > FINISHED_AT_ONCE):
-            fitting.value = (FINISHED_AT_ONCE // size).at_least(1)
+        most = goes_down.select(e.word(1), (grid.panels - left).at_most(stop - turn.value))
+        fitting, limit = e.variable(most), room or FINISHED_AT_ONCE
+        with e.when(most * size > limit):
+            fitting.value = (limit // size).at_least(1)
         panels = fitting.value
         turn.value += panels
         unfinished = grid.epilogue.differs(0)
-        corner = grid.result.now(context.when, left, sample, position)
-        with e.loop(0, panels) as index:
-            in_place = corner + index * grid.result.panel
-            # A loop's records are never in cache.
-            cold = (grid.result.frame > 0).select(samples * positions * grid.row_bytes, 0)
-            with e.loop(0, cold, CACHE_LINE) as offset:
-                e.prefetch(in_place, offset, to_write=True)
-            tile = unfinished.select(context.scratch + index * size, in_place)
-            yield Chunk(left + index, sample, samples, number, position, positions, tile)
+        tile = unfinished.select(
+            context.scratch, grid.result.now(context.when, left, sample, position)
+        )
+        apart = unfinished.select(size, grid.result.panel)
+        yield Chunk(left, sample, samples, number, position, positions, tile), panels, apart
         together = (grid.is_one_run > 0).select(samples, 1)
         with e.when(unfinished), e.loop(0, samples, together) as index:
             made = context.scratch + index * grid.chunk_positions * grid.row_bytes

@@ -11,6 +11,7 @@ import math
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
 from deepity.backends.cpu.emitter import Emitter, Int, Real
 from deepity.backends.cpu.layout import View
+from deepity.backends.cpu.pieces import split_weights
 from deepity.backends.cpu.products import each_part
 from deepity.backends.cpu.segments import ROW_BYTES, SEGMENT_BYTES, Parts
 from deepity.backends.cpu.target import MAX_TILE_ROWS
@@ -56,7 +57,8 @@ def _readers(plan: Plan, makers: dict[Node, Kernel]) -> tuple[dict[Node, list[No
     outdated: set[Node] = set()
     for kernel in plan.kernels:
         anchor = kernel.anchor
-        for index, x in enumerate(kernel.reads):
+        # Few samples, and narrow results, need no split weights either.
+        for index, x in enumerate(() if kernel.op is split_weights else kernel.reads):
             if x not in readers:
                 continue
             is_current = x not in outdated and kernel.first_step >= makers[x].first_step

@@ -129,14 +129,14 @@ def _in_frequencies(window: Window, weights: Type) -> Type:
     return weights._replace(positions=weights.positions // window.taps * blocks)
 
 
-def _with_choice(op: Structured) -> Structured:
-    """It takes a third argument in frequencies, and reads it if the batch repays making that."""
+def with_choice(op: Structured, way: str) -> Structured:
+    """It takes a third argument, for another way to its result, if the batch repays making that."""
     return replace(
         op,
-        name=f"winograd_{op.name}",
+        name=f"{way}_{op.name}",
         result_type=lambda window, x, y, _: op.result_type(window, x, y),
         linear_in=(0,),
-        variant_of=op,
+        variant_of=op.base,
     )
 
 
@@ -147,7 +147,7 @@ transformed_outer = Structured(
     linear_in=(0, 1),
     sums_over_batch=True,
 )
-_product, _outer = _with_choice(product), _with_choice(outer)
+_product, _outer = with_choice(product, "winograd"), with_choice(outer, "winograd")
 
 
 def suits(node: Node) -> bool:
@@ -163,7 +163,7 @@ def suits(node: Node) -> bool:
         and max(window.stride) <= 2
         and min(widths) >= LEAST_CHANNELS
         and form_of(window).side > 1
-        and _saving(node) > LEAST_SAVING * len(window.links.taps)
+        and saving(node) > LEAST_SAVING * len(window.links.taps)
     )
 
 
@@ -183,7 +183,7 @@ def unrepaid(plan: Plan, batch: int) -> frozenset[Node]:
         x.args[2]
         for x in (kernel.anchor for kernel in plan.kernels)
         if x and x.op in costs
-        if batch * _saving(x) < costs[x.op] * (form_of(x.window).is_needed.sum() - x.taps)
+        if batch * saving(x) < costs[x.op] * (form_of(x.window).is_needed.sum() - x.taps)
     )
 
 
@@ -191,7 +191,7 @@ def is_used(anchor: Node, avoided: Container[Node]) -> bool:
     return anchor.op in (_product, _outer) and anchor.args[2] not in avoided
 
 
-def _saving(node: Node) -> float:
+def saving(node: Node) -> float:
     return form_of(node.window).saving(node.args[0].type.width, node.type.width)
 
 

@@ -15,11 +15,14 @@ from deepity.backends.cpu import (
     frequencies,
     integers,
     lookups,
+    matrix_unit,
     moves,
+    pieces,
     products,
     reductions,
     sample_products,
     segments,
+    split_products,
     winograd,
     winograd_gradients,
 )
@@ -27,6 +30,7 @@ from deepity.backends.cpu.bands import Runs
 from deepity.backends.cpu.chunks import MAX_CHUNK_ROWS, SCRATCH_BYTES, Frames, Grid
 from deepity.backends.cpu.jit import Closure, Linker, Record
 from deepity.backends.cpu.layout import NOWHERE, Buffer, Buffers
+from deepity.backends.cpu.target import MAX_TILE_ROWS
 from deepity.backends.cpu.tiles import few_rows, tiles
 from deepity.compiler.ir.node import Kind, Node, Op
 from deepity.compiler.ir.tables import Window
@@ -46,6 +50,7 @@ _REDUCTIONS: dict[Op, str] = {
 
 class KernelBinder:
     """The `avoided` copies of weights are never made: their products read the original.
+    The anchors `in_pieces` go to the matrix unit.
     `few_samples` is the size of the batch, or 0 if that is large enough for ordinary tiles."""
 
     def __init__(
@@ -54,6 +59,7 @@ class KernelBinder:
         plan: Plan,
         buffers: Buffers,
         avoided: frozenset[Node],
+        in_pieces: frozenset[Node],
         threads: int,
         runs: Runs,
         few_samples: int,
@@ -61,7 +67,7 @@ class KernelBinder:
         self.linker = linker
         self.plan, self.runs = plan, runs
         self.buffers, self.threads = buffers, threads
-        self.avoided, self.few_samples = avoided, few_samples
+        self.avoided, self.in_pieces, self.few_samples = avoided, in_pieces, few_samples
         # Layers of one shape share their tables.
         self._parts, self._runs_of = cache(segments.parts_of), cache(segments.runs_of)
         self._tap_sets = cache(lambda window: len(np.unique(window.tap_sets)))
@@ -93,6 +99,12 @@ class KernelBinder:
         match kernel.op:
             case st.product if frequencies.is_used(anchor, self.avoided):
                 return self._winograd(kernel, anchor.window, x, self.buffer(kernel.inputs[2]))
+            case st.product if anchor in self.in_pieces:
+                return self._split_product(kernel, anchor, x, self.buffer(kernel.inputs[2]))
+            case pieces.split_weights:
+                height = x.type.positions // anchor.taps
+                grid = self._grid(kernel, anchor.taps * pieces.steps_in(height))
+                return closure(pieces.split, grid, x.view(height), height)
             case st.product:
                 return self._product(kernel, anchor.window, x, y)
             case frequencies.transformed_weights:
@@ -103,15 +115,10 @@ class KernelBinder:
                 x = self.buffer(kernel.inputs[2])
                 return self._transformed(kernel, anchor.window, x, is_gradient=True)
             case st.outer:
-                taps, panels = self._outer_chunk(anchor.taps, x, y)
-                grid = self._grid(kernel, anchor.taps, (taps, panels * x.columns))
-                runs, columns = self._runs(anchor.window, x, y), np.arange(grid.chunk_positions)
-                rows = segments.table(x.column_offsets(columns), columns * y.row_bytes)
-                tiles = self._tiles(kernel, runs.y_step)
-                return closure(products.outer, grid, *views, panels, runs, rows, frames, tiles)
+                return self._outer(kernel, anchor, x, y, frames)
             case st.sample_product | st.sample_outer:
                 left = sample_products.left_operand(x, y, anchor.taps, kernel.op is st.sample_outer)
-                grid = self._grid(kernel, chunk=self._tiled_chunk(kernel))
+                grid = self._grid(kernel, chunk=self._tiled_chunk(kernel, self._heights(kernel)[0]))
                 terms, tiles = y.type.positions // anchor.taps, self._tiles(kernel, y.row_bytes)
                 return closure(sample_products.sample_product, grid, *views, left, terms, tiles)
             case st.depthwise:
@@ -149,14 +156,6 @@ class KernelBinder:
 
     def _product(self, kernel: Kernel, window: Window, x: Buffer, y: Buffer) -> Closure:
         closure, tile_rows = self.linker.closure, self._heights(kernel)[0]
-        # Where few positions have the same taps, a tile's rows must come from many samples.
-        samples = LEAST_TILES * tile_rows * self._tap_sets(window) // window.outputs
-        # Neighbours have different taps under a transposed stride.
-        rows = MAX_CHUNK_ROWS * (math.prod(window.stride) if window.transposed else 1)
-        grid = self._grid(kernel, chunk=self._tiled_chunk(kernel, samples, rows))
-        sample_bytes = (
-            grid.chunk_positions * grid.row_bytes if grid.epilogue else grid.result.sample
-        )
         is_avoided = kernel.inputs[1] in self.avoided
         if is_avoided:
             strides = kernel.type.width * y.view().position, y.view().panel
@@ -164,15 +163,8 @@ class KernelBinder:
             strides = x.type.width * y.row_bytes, x.columns * y.row_bytes
         # An input image has no padding, so a pixel's few channels run on into the next's.
         joined = max(1, JOINED_TERMS // x.columns) if x.columns < x.lanes else 1
-        parts = self._parts(
-            window,
-            x.view()._replace(address=0),
-            (x.type.width, x.columns),
-            strides,
-            (grid.chunk_samples, grid.chunk_positions),
-            (sample_bytes, grid.row_bytes),
-            joined,
-        )
+        strips = segments.strips_of(x, x.columns)
+        grid, parts = self._in_parts(kernel, window, tile_rows, strips, strides, joined)
         if is_avoided:
             fields = grid, x.view(), y.view(), parts, kernel.type.width
             return closure(
@@ -183,11 +175,58 @@ class KernelBinder:
         passes = depth, depth * segment_bytes, tile_rows, self._tiles(kernel, y.row_bytes)
         return closure(products.product, grid, x.view(), y.view(), parts, *passes)
 
+    def _split_product(self, kernel: Kernel, anchor: Node, x: Buffer, y: Buffer) -> Closure:
+        strips = segments.strips_of(x, pieces.SIDE, multiple=2)
+        strip_bytes = pieces.PIECES * pieces.SIDE * y.row_bytes // 2
+        strides = len(strips) * strip_bytes, strip_bytes
+        grid, parts = self._in_parts(kernel, anchor.window, matrix_unit.BLOCK, strips, strides)
+        fields = grid, x.view(), y.view(), parts, *self._matrix_unit(anchor, grid)
+        return self.linker.closure(split_products.product, *fields, pieces=pieces.COUNTS[anchor.op])
+
+    def _outer(self, kernel: Kernel, anchor: Node, x: Buffer, y: Buffer, frames: Frames) -> Closure:
+        is_split = anchor in self.in_pieces
+        taps, panels = self._outer_chunk(anchor.taps, x, y, is_split)
+        grid = self._grid(kernel, anchor.taps, (taps, panels * x.columns), in_scratch=is_split)
+        runs, columns = self._runs(anchor.window, x, y), np.arange(grid.chunk_positions)
+        rows = segments.table(x.column_offsets(columns), columns * y.row_bytes)
+        fields = grid, x.view(), y.view(), panels, runs, rows, frames
+        if not is_split:
+            return self.linker.closure(products.outer, *fields, self._tiles(kernel, runs.y_step))
+        unit = split_products.right_steps(y.row_bytes), *self._matrix_unit(anchor, grid)
+        return self.linker.closure(split_products.outer, *fields, *unit)
+
+    def _matrix_unit(self, anchor: Node, grid: Grid) -> tuple[split_products.Room, Closure]:
+        sizes = {"row_bytes": grid.row_bytes, "pieces": pieces.COUNTS[anchor.op]}
+        multiply = self.linker.closure(matrix_unit.multiply, **sizes)
+        return split_products.room_for(grid, self._rooms), multiply
+
+    def _in_parts(
+        self,
+        kernel: Kernel,
+        window: Window,
+        tile_rows: int,
+        strips: segments.Strips,
+        strides: tuple[int, int],
+        joined: int = 1,
+    ) -> tuple[Grid, segments.Parts]:
+        # Where few positions have the same taps, a tile's rows must come from many samples.
+        samples = (
+            LEAST_TILES * min(MAX_TILE_ROWS, tile_rows) * self._tap_sets(window) // window.outputs
+        )
+        # Neighbours have different taps under a transposed stride.
+        rows = MAX_CHUNK_ROWS * (math.prod(window.stride) if window.transposed else 1)
+        grid = self._grid(kernel, chunk=self._tiled_chunk(kernel, tile_rows, samples, rows))
+        chunk = grid.chunk_samples, grid.chunk_positions
+        sample_bytes = chunk[1] * grid.row_bytes if grid.epilogue else grid.result.sample
+        x = self.buffer(kernel.inputs[0]).view()._replace(address=0)
+        result = sample_bytes, grid.row_bytes
+        return grid, self._parts(window, x, strips, strides, chunk, result, joined)
+
     def _winograd(self, kernel: Kernel, window: Window, x: Buffer, weights: Buffer) -> Closure:
-        grid, form = self._grid(kernel), frequencies.form_of(window)
+        form = frequencies.form_of(window)
         return self.linker.closure(
             winograd.convolve,
-            grid._replace(epilogue=grid.epilogue or self._epilogue(kernel, 0)),
+            self._grid(kernel, in_scratch=True),
             x.view(),
             weights.view(x.type.width),
             winograd.tiling(form, x, weights, self._rooms),
@@ -220,8 +259,10 @@ class KernelBinder:
         fields = grid, x.view(grid.positions), shares
         return self.linker.closure(winograd.transform_weights, *fields, taps=shares.shape[1])
 
-    def _outer_chunk(self, taps: int, x: Buffer, y: Buffer) -> tuple[int, int]:
+    def _outer_chunk(self, taps: int, x: Buffer, y: Buffer, is_split: bool) -> tuple[int, int]:
         """Its taps and its panels of `x`: as many as have room, and leave every thread chunks."""
+        if is_split:
+            return 1, min(x.panels, MAX_CHUNK_ROWS // x.columns)
         room = SCRATCH_BYTES // 2 // (x.columns * y.row_bytes)
         fair = taps * x.panels * y.panels // (2 * self.threads)
         if taps > 1 or y.vectors == 1:
@@ -279,11 +320,10 @@ class KernelBinder:
         return self.linker.jit.target.registers_at_once(self._result(kernel).vectors)
 
     def _tiled_chunk(
-        self, kernel: Kernel, least_samples: int = 1, rows: int = MAX_CHUNK_ROWS
+        self, kernel: Kernel, tile_rows: int, least_samples: int = 1, rows: int = MAX_CHUNK_ROWS
     ) -> tuple[int, int]:
         """The samples and the positions of a chunk of about these `rows`, in whole tiles."""
-        tile_rows, positions = self._heights(kernel)[0], kernel.type.positions
-        room = SCRATCH_BYTES // self._result(kernel).row_bytes
+        room, positions = SCRATCH_BYTES // self._result(kernel).row_bytes, kernel.type.positions
         samples = max(1, least_samples, min(rows, room) // positions)
         if samples >= tile_rows:
             samples -= samples % tile_rows
@@ -292,7 +332,13 @@ class KernelBinder:
             most = most // tile_rows * tile_rows or most
         return samples, min(most, positions)
 
-    def _grid(self, kernel: Kernel, blocks: int = 1, chunk: tuple[int, int] | None = None) -> Grid:
+    def _grid(
+        self,
+        kernel: Kernel,
+        blocks: int = 1,
+        chunk: tuple[int, int] | None = None,
+        in_scratch: bool = False,
+    ) -> Grid:
         """A shared result's rows are cut into `blocks`. A `chunk` is its samples and positions."""
         result, positions = self._result(kernel), kernel.type.positions // blocks
         blocks *= kernel.type.kind == Kind.SHARED
@@ -305,7 +351,7 @@ class KernelBinder:
         overruns = kernel.op is st.transpose and positions % result.lanes
         is_scattered = blocks and chunk[0] > 1  # its blocks' rows lie apart in the result
         is_finished = not (kernel.nodes or overruns or is_scattered or _is_integer(kernel))
-        is_finished &= len(kernel.stores) == 1
+        is_finished &= len(kernel.stores) == 1 and not in_scratch
         chunks = 1 if run else math.ceil(positions / chunk[1])
         return Grid(
             *(result.panels, blocks, positions, *chunk, chunks, result.row_bytes),

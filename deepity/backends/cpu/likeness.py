@@ -67,4 +67,4 @@ def _work(binder: KernelBinder, kernel: Kernel) -> Hashable:
         return epilogue
     inputs = *map(_TYPE, anchor.args), *map(binder.avoided.__contains__, anchor.args)
     known = kernel.anchor_step, kernel.at_rest is None, kernel.zero_frames
-    return epilogue, anchor.op, anchor.attr, anchor.loop, inputs, known
+    return epilogue, anchor in binder.in_pieces, anchor.op, anchor.attr, anchor.loop, inputs, known

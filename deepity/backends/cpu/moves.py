@@ -29,16 +29,20 @@ def transpose(e: Emitter, call: Int, /, grid: Grid, x: View) -> None:
             _store_transposed(e, block, grid, chunk.tile, row, column)
 
 
-def _store_transposed(
-    e: Emitter, block: list[Real], grid: Grid, tile: Int, row: Int, column: Int
-) -> None:
+def transposed(e: Emitter, block: list[Real]) -> list[Real]:
     # Interleaving the two halves, once for each bit of the lane number, transposes.
     half = e.lanes // 2
     for _ in range(half.bit_length()):
         pairs = zip(block[:half], block[half:], strict=True)
         block = [vector for a, b in pairs for vector in e.interleaved(a, b)]
+    return block
+
+
+def _store_transposed(
+    e: Emitter, block: list[Real], grid: Grid, tile: Int, row: Int, column: Int
+) -> None:
     destination = tile + row * grid.row_bytes + column * e.itemsize
-    for lane, vector in enumerate(block):
+    for lane, vector in enumerate(transposed(e, block)):
         e.store(vector, destination, lane * grid.row_bytes)
 
 

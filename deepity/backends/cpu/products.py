@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from deepity.backends.cpu.chunks import Chunk, Context, Frames, Grid, each_chunk
-from deepity.backends.cpu.emitter import Emitter, Int
+from deepity.backends.cpu.chunks import SCRATCH_BYTES, Chunk, Context, Frames, Grid, each_chunk
+from deepity.backends.cpu.emitter import Emitter, Int, Word
 from deepity.backends.cpu.layout import CACHE_LINE, View
 from deepity.backends.cpu.reductions import in_passes, sample_blocks
 from deepity.backends.cpu.segments import (
@@ -81,16 +81,18 @@ def each_pass(
     y: View,
     runs: Runs,
     frames: Frames,
+    panels: Word = 1,
+    room: int = SCRATCH_BYTES // 2,
 ) -> Iterator[Pass]:
     """All that a chunk's taps sum, a cache's worth at a time. They take turns, since they read
-    much the same pixels."""
+    much the same pixels. The chunk may be the first of a group of `panels`, in this much `room`."""
     is_within, tap_bytes = runs.length > 0, grid.chunk_positions * grid.row_bytes
     depth = (OUTER_DEPTH // is_within.select(runs.length, context.count)).at_least(1)
-    size = (chunk.samples - 1) * tap_bytes + chunk.positions * grid.row_bytes
+    size = (panels * chunk.samples - 1) * tap_bytes + chunk.positions * grid.row_bytes
     together = is_within.select(e.word(1), OUTER_DEPTH)
     span, (_, last_frame) = depth.at_most(runs.frames), frames.range(context)
     with (
-        in_passes(e, context, chunk.tile, size) as one_pass,
+        in_passes(e, context, chunk.tile, size, room) as one_pass,
         sample_blocks(e, context, frames, together, span) as (frame, sample, last),
         e.loop(0, runs.most, depth) as done,
         one_pass() as held,

@@ -96,13 +96,14 @@ def sum_batch(
 
 @contextmanager
 def in_passes(
-    e: Emitter, context: Context, tile: Int, size: Int
+    e: Emitter, context: Context, tile: Int, size: Int, room: int = SCRATCH_BYTES // 2
 ) -> Iterator[Callable[[], AbstractContextManager[Int]]]:
     """A long sum into a tile, which is set aside every few passes so that rounding stays small.
 
-    Each pass is told how many the tile already holds. The tile must fit in half of the scratch.
+    Each pass is told how many the tile already holds. The tile must fit in the `room`,
+    and the scratch must have twice that.
     """
-    aside = context.scratch + SCRATCH_BYTES // 2
+    aside = context.scratch + room
     held, has_aside = e.variable(e.word(0)), e.variable(e.word(0))
 
     def add_up(into: Int) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deepity.backends.cpu import bands, dots, frequencies
+from deepity.backends.cpu import bands, dots, frequencies, pieces
 from deepity.backends.cpu.chunks import SCRATCH_BYTES, Context
 from deepity.backends.cpu.costs import Cost, cost_of, total
 from deepity.backends.cpu.jit import Closure, Jit, Linker, jit_for, linking
@@ -93,7 +93,7 @@ class CPURunner:
             self.threads,
         )
         self.calls = Calls(plan, allocate, _Executable.call, MOST_SIZES)
-        self.updates = any(isinstance(x, Variable) for x in plan.program.assignments)
+        self.updates = plan.program.updates
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         call = self.calls[arguments["batch"], arguments["steps"]]
@@ -189,14 +189,22 @@ class _Executable:
     def _commands(self, batch: int, is_long: bool) -> list[Closure]:
         split_samples = splits_samples(batch, self.least_split_samples, self.threads)
         split_samples |= batch > min(self.placement.blocking.samples.values(), default=batch)
-        avoided = frequencies.unrepaid(self.plan, batch)
+        in_pieces, avoided = pieces.chosen(self.plan, batch)
+        avoided |= frequencies.unrepaid(self.plan, batch)
         avoided |= self.avoidable(batch <= dots.MOST_SAMPLES)
         few = batch * (batch <= FEW_ROWS)
-        if (key := (split_samples, avoided, few, is_long)) not in self.commands:
+        if (key := (split_samples, avoided, in_pieces, few, is_long)) not in self.commands:
             transfers = *self.inward.values(), *self.outward.values()
             with linking(self.jit) as linker:
                 binder = KernelBinder(
-                    linker, self.plan, self.buffers, avoided, self.threads, self.runs, few
+                    linker,
+                    self.plan,
+                    self.buffers,
+                    avoided,
+                    in_pieces,
+                    self.threads,
+                    self.runs,
+                    few,
                 )
                 arranger = Arranger(binder, split_samples, self.threads > 1, self.placement)
                 commands = arranger.program(transfers, cut=is_long)

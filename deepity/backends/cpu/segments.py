@@ -6,13 +6,14 @@ and its length. A listed row is its offset in the left operand, and its offset i
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deepity.backends.cpu.emitter import WORD
-from deepity.backends.cpu.layout import View
+from deepity.backends.cpu.layout import Buffer, View
 from deepity.compiler.ir.tables import Window
 
 SEGMENT_BYTES, ROW_BYTES, PART_BYTES = 3 * WORD, 2 * WORD, 4 * WORD
@@ -20,6 +21,8 @@ UNLIMITED = 2**40
 SEGMENTS_AHEAD = 2  # at which a tile fetches its left operand
 OUTER_DEPTH = 128  # rows summed in one pass, so that they stay in the nearest cache
 LEAST_RUN = 6  # of positions, below which a weight's gradient runs along the samples
+
+type Strips = tuple[tuple[int, int], ...]  # of the left operand's columns: offsets and widths
 
 
 class Parts(NamedTuple):
@@ -56,18 +59,25 @@ def table(*columns: Any) -> NDArray[np.int64]:
     return lines
 
 
+def strips_of(x: Buffer, width: int, multiple: int = 1) -> Strips:
+    """Strips this wide. Empty ones make their number up to a `multiple`."""
+    columns = np.arange(math.ceil(x.type.width / width / multiple) * multiple) * width
+    widths = np.clip(x.type.width - columns, 0, width)
+    return tuple(zip(x.column_offsets(columns * (widths > 0)), widths, strict=True))
+
+
 def parts_of(
     window: Window,
     x: View,
-    columns: tuple[int, int],
+    strips: Strips,
     weights: tuple[int, int],
     chunk: tuple[int, int],
     result: tuple[int, int],
     joined: int,
 ) -> Parts:
-    """`columns` counts those of `x` and of its panels. The weights for the next tap, and for the
-    next panel, lie `weights` bytes on. `chunk` and `result` are counts and bytes, each for a
-    sample and then for a position. One segment may run on through `joined` neighbouring pixels."""
+    """The weights for the next tap, and for the next strip, lie `weights` bytes on. `chunk` and
+    `result` are counts and bytes, each for a sample and then for a position. One segment may run
+    on through `joined` neighbouring pixels."""
     outputs, taps, sources = window.links
     counts = np.bincount(outputs, minlength=window.outputs)
     corners = np.append(sources, 0)[counts.cumsum() - counts]
@@ -77,14 +87,13 @@ def parts_of(
     outputs, taps, sources = (each[is_example[outputs]] for each in window.links)
     breaks = np.diff(outputs) | np.diff(taps) - 1 | np.diff(sources) - 1
     heads, spans = _cut(breaks, len(taps), joined)
-    lefts = np.arange(0, *columns)
-    panels = np.arange(len(lefts))
+    offsets, widths = np.transpose(strips)
     segments = table(
-        (sources - corners[outputs])[heads, None] * x.position + panels * x.panel,
-        taps[heads, None] * weights[0] + panels * weights[1],
-        np.minimum(columns[1], columns[0] - lefts) * spans[:, None],
+        (sources - corners[outputs])[heads, None] * x.position + offsets,
+        taps[heads, None] * weights[0] + np.arange(len(strips)) * weights[1],
+        widths * spans[:, None],
     )
-    lengths = np.bincount(outputs[heads], minlength=window.outputs) * len(panels)
+    lengths = np.bincount(outputs[heads], minlength=window.outputs) * len(strips)
     firsts = segments.ctypes.data + (lengths.cumsum() - lengths) * SEGMENT_BYTES
 
     numbers, places = np.divmod(np.arange(window.outputs), chunk[1])

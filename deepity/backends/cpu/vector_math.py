@@ -126,7 +126,7 @@ def _sigmoid(e: Emitter, x: Real) -> Real:
 
 
 def _sqrt(e: Emitter, x: Real) -> Real:
-    if (e.target.vector_bytes, e.itemsize) != (64, 4):
+    if (e.target.vector_bytes, e.itemsize) != (64, 4) or not e.target.has("avx512f"):
         return e.math("sqrt", x)
     # Adam is bound by the divider, so this refines the processor's estimate without it.
     estimate = _estimated_inverse_root(e, x)

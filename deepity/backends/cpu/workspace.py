@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from deepity.backends.base import Backend, Runner, Workspace
-from deepity.backends.cpu import frequencies, integers, locality
+from deepity.backends.cpu import frequencies, integers, locality, matrix_unit, pieces
 from deepity.backends.cpu.layout import Arena, Buffer, Plain
 from deepity.backends.cpu.runner import Counter, CPURunner
 from deepity.backends.cpu.target import Target
@@ -46,10 +46,13 @@ class CPUWorkspace(Workspace):
         self.target = target
         self.threads = threads
         self.low_precision = dtype == "mixed" and integers.has_integer_products(target)
+        self.has_matrix_unit = dtype != "float64" and matrix_unit.is_usable(target)
         self.variables: dict[str, Buffer] = {}
         self.writes, self._arena = Counter(), Arena(target, self.dtype)
 
     def may_round(self, product: Node) -> bool:
+        if self.has_matrix_unit:
+            return pieces.suits(product)
         return integers.repays_packing(product) and not frequencies.suits(product)
 
     def create(self, name: str, shape: Shape) -> None:
@@ -65,7 +68,7 @@ class CPUWorkspace(Workspace):
         return Plain(self.variables[name]).read()
 
     def runner(self, program: Program) -> Runner:
-        program = frequencies.with_winograd(integers.with_integer_products(program))
-        plan = planned(program)
+        program = pieces.with_pieces(program) if self.has_matrix_unit else program
+        plan = planned(frequencies.with_winograd(integers.with_integer_products(program)))
         locality.lengthen_stretches(plan)
         return CPURunner(self, plan)

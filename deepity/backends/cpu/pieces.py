@@ -1,0 +1,124 @@
+"""Float32 products on a matrix unit that multiplies only bfloat16, as in Henry et al. (2019).
+
+A number is exactly the sum of three bfloat16 pieces, each 8 bits below the last. Of the nine
+products of two numbers' pieces, three are no larger than float32's rounding, and are left out. The
+unit sums the other six in float32, in half the time that vectors take for one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from deepity.backends.cpu import frequencies
+from deepity.backends.cpu.chunks import Context, Grid, each_chunk
+from deepity.backends.cpu.emitter import Emitter, Int, Real
+from deepity.backends.cpu.layout import View
+from deepity.compiler.ir.node import Kind, Node, Op, Type
+from deepity.compiler.ir.program import Program
+from deepity.compiler.ir.tables import Blocks
+from deepity.compiler.passes.rewriting import with_replaced
+from deepity.compiler.plan.plan import Plan
+from deepity.compiler.trace import structured as st
+
+PIECES = 3
+SIDE = 16  # of one of the unit's registers, in words that each hold two pieces
+TERMS = 2 * SIDE  # that a step along a sum takes
+LEAST_WIDTH, LEAST_TERMS, LEAST_OUTER_WIDTH = 32, 64, 128
+# The rows that repay splitting weights: those that serve again, and those that serve only once.
+LEAST_ROWS, LEAST_ROWS_ONCE = 32, 96
+SPEEDUP = 1.7  # of a convolution, which splits a pixel again for each tap
+
+
+def steps_in(terms: int) -> int:
+    return math.ceil(terms / TERMS)
+
+
+def _split_type(blocks: Blocks, weights: Type) -> Type:
+    steps = blocks.taps * steps_in(weights.positions // blocks.taps)
+    return weights._replace(positions=steps * PIECES * SIDE)
+
+
+# For each step along each block of rows, a register's worth of rows for each piece.
+split_weights = st.Structured("split_weights", result_type=_split_type)
+_exact, _rounded = (
+    frequencies.with_choice(op, "split") for op in (st.product, st.low_precision_product)
+)
+_outer = replace(st.outer, name="split_outer", variant_of=st.outer)
+COUNTS: dict[Op, int] = {_exact: PIECES, _rounded: PIECES - 1, _outer: PIECES}
+
+
+def suits(node: Node) -> bool:
+    if node.op not in (st.product, st.low_precision_product, st.outer):
+        return False
+    width, links = node.args[0].type.width, len(node.window.links.taps)
+    if node.op is st.outer:
+        return node.taps == 1 and min(width, node.type.width) >= LEAST_OUTER_WIDTH
+    return (
+        node.type.kind == Kind.BATCH
+        and min(width, node.type.width) >= LEAST_WIDTH
+        and width * links >= LEAST_TERMS * node.type.positions
+        and not (frequencies.suits(node) and frequencies.saving(node) > links - links / SPEEDUP)
+    )
+
+
+def with_pieces(program: Program) -> Program:
+    def replacement(node: Node, x: Node, y: Node) -> Node:
+        if node.op is st.outer:
+            return _outer(x, y, by=node.attr)
+        op = _exact if node.op is st.product else _rounded
+        return op(x, y, split_weights(y, by=Blocks(node.taps)), by=node.attr)
+
+    return with_replaced(program, suits, replacement)
+
+
+def chosen(plan: Plan, batch: int) -> tuple[frozenset[Node], frozenset[Node]]:
+    """The anchors that a batch of this size takes in pieces, and the split weights that it is
+    better without. Equal products go the same way, so that their results are equal."""
+    anchors = [x for kernel in plan.kernels if (x := kernel.anchor) and x.op in COUNTS]
+    weights = {x: x.args[2] for x in anchors if x.op is not _outer}
+    updates = plan.program.updates
+    reused = {w for x, w in weights.items() if x.loop is not w.loop or not (w.loop or updates)}
+
+    def repays(x: Node) -> bool:
+        least = LEAST_ROWS if x.op is _outer or weights[x] in reused else LEAST_ROWS_ONCE
+        return batch * len(x.window.links.taps) >= least * x.taps
+
+    found = frozenset(filter(repays, anchors))
+    return found, frozenset(weights.values()).difference(map(weights.get, found))
+
+
+def in_pieces(e: Emitter, first: Real, second: Real, *, rounds: bool = False) -> list[Real]:
+    """For each piece, words that have the `first` numbers' and then the `second`'s.
+
+    One operand `rounds` its pieces, or what is left out would always have the product's sign.
+    """
+    words = []
+    for piece in range(1, PIECES + 1):
+        half = 2**15 * (rounds and piece < PIECES)  # the last is exact, and keeps any NaN
+        tops = [(e.bits(x) + half) & -(2**16) for x in (first, second)]
+        words.append(e.from_bits(tops[0] >> 16 | tops[1]))
+        first, second = first - e.from_bits(tops[0]), second - e.from_bits(tops[1])
+    return words
+
+
+def split_step(e: Emitter, read: Callable[[Int, Int], Real], into: Int, row_bytes: Int) -> None:
+    """One step of a right operand's panel, whose vectors are `read(term, column)`."""
+    with e.loop(0, SIDE) as row, e.loop(0, row_bytes, e.vector_bytes) as column:
+        pair = read(row, column), read(row + SIDE, column)
+        for piece, words in enumerate(in_pieces(e, *pair, rounds=True)):
+            e.store(words, into, (piece * SIDE + row) * row_bytes + column)
+
+
+def split(e: Emitter, call: Int, /, grid: Grid, weights: View, height: Int) -> None:
+    """The weights' samples are their blocks, of this `height`. A chunk is one step along one."""
+    steps = (height + TERMS - 1) // TERMS
+    with each_chunk(e, Context.load(e, call), grid) as chunk:
+        top = chunk.sample % steps * TERMS
+        corner = weights.at(0, chunk.panel, chunk.sample // steps, top)
+
+        def read(term: Int, column: Int) -> Real:
+            return (top + term < height).select(e.load(corner, term * grid.row_bytes + column), 0)
+
+        split_step(e, read, chunk.tile, grid.row_bytes)

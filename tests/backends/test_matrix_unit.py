@@ -53,7 +53,7 @@ def normal(*shapes):
 
 @pytest.mark.parametrize(
     ("rows", "terms", "columns"),
-    [(32, 64, 32), (45, 131, 70), (177, 80, 48), (33, 600, 97), (161, 65, 650)],
+    [(32, 96, 64), (45, 131, 70), (177, 160, 96), (33, 600, 97), (161, 97, 650)],
 )
 def test_a_product_is_as_exact_as_float32s(rows, terms, columns, unit, used):
     x, weights = normal((rows, terms), (terms, columns))
@@ -67,7 +67,7 @@ def test_a_product_is_as_exact_as_float32s(rows, terms, columns, unit, used):
 
 @pytest.mark.parametrize("scale", [1e-25, 1.0, 1e30])
 def test_the_pieces_of_either_operand_add_up_to_it(scale, unit):
-    (x,), identity = normal((64, 64)), np.eye(64, dtype=np.float32)
+    (x,), identity = normal((96, 96)), np.eye(96, dtype=np.float32)
     x *= scale
     np.testing.assert_array_equal(multiplied(unit, x, identity), x)
     np.testing.assert_array_equal(multiplied(unit, identity, x), x)
@@ -78,7 +78,7 @@ def dense(*widths):
 
 
 IMAGES = [
-    *(dp.Convolution(40, 3, 3), dp.TanH(), dp.Convolution(33, 3, 3, 2, 2, 1, 1), dp.TanH()),
+    *(dp.Convolution(70, 3, 3), dp.TanH(), dp.Convolution(65, 3, 3, 2, 2, 1, 1), dp.TanH()),
     *(dp.Convolution(128, 1, 1), dp.TanH(), dp.Convolution(130, 1, 1, 2, 2), dp.TanH()),
     *(dp.Flatten(), dp.Linear(520, 5)),
 ]
@@ -130,7 +130,7 @@ def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used):
 def test_mixed_precision_takes_two_pieces(unit):
     X, Y = normal((40, 9), (40, 5))
     exact, mixed = (
-        dp.PCN(dense(9, 131, 70, 5), device=unit, dtype=dtype)
+        dp.PCN(dense(9, 131, 100, 5), device=unit, dtype=dtype)
         .configure(seed=0, inference_rate=0.05)
         .gradients(X, Y, 12)
         for dtype in ("float32", "mixed")
@@ -140,6 +140,6 @@ def test_mixed_precision_takes_two_pieces(unit):
 
 
 def test_a_few_rows_split_no_weights(unit, used):
-    x, weights = normal((31, 64), (64, 64))
+    x, weights = normal((31, 96), (96, 64))
     assert_close(multiplied(unit, x, weights), x @ weights, 1e-6)
     assert not used & {pieces.split, split_products.product}

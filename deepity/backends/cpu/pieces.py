@@ -25,7 +25,7 @@ from deepity.compiler.trace import structured as st
 PIECES = 3
 SIDE = 16  # of one of the unit's registers, in words that each hold two pieces
 TERMS = 2 * SIDE  # that a step along a sum takes
-LEAST_WIDTH, LEAST_TERMS, LEAST_OUTER_WIDTH = 32, 64, 128
+LEAST_COLUMNS, LEAST_TERMS, LEAST_OUTER_WIDTH = 64, 96, 128
 # The rows that repay splitting weights: those that serve again, and those that serve only once.
 LEAST_ROWS, LEAST_ROWS_ONCE = 32, 96
 SPEEDUP = 1.7  # of a convolution, which splits a pixel again for each tap
@@ -57,7 +57,8 @@ def suits(node: Node) -> bool:
         return node.taps == 1 and min(width, node.type.width) >= LEAST_OUTER_WIDTH
     return (
         node.type.kind == Kind.BATCH
-        and min(width, node.type.width) >= LEAST_WIDTH
+        and width >= TERMS
+        and node.type.width >= LEAST_COLUMNS
         and width * links >= LEAST_TERMS * node.type.positions
         and not (frequencies.suits(node) and frequencies.saving(node) > links - links / SPEEDUP)
     )

@@ -45,8 +45,9 @@ class CPUWorkspace(Workspace):
         super().__init__(dtype)
         self.target = target
         self.threads = threads
-        self.low_precision = dtype == "mixed" and integers.has_integer_products(target)
         self.has_matrix_unit = dtype != "float64" and matrix_unit.is_usable(target)
+        can_round = self.has_matrix_unit or integers.has_integer_products(target)
+        self.low_precision = dtype == "mixed" and can_round
         self.variables: dict[str, Buffer] = {}
         self.writes, self._arena = Counter(), Arena(target, self.dtype)
 

@@ -16,15 +16,15 @@ which.add_argument("--cases", nargs="+", choices=FIXED, help="default: all, writ
 which.add_argument("--seed", type=int, help="time cases drawn from this seed instead")
 parser.add_argument("--peers", nargs="+", choices=PEERS)
 parser.add_argument("--write", action="store_true", help="with --cases, update their rows in docs/")
-parser.add_argument("--isa", choices=["avx2"], help="use no later instructions")
+parser.add_argument("--isa", choices=processor.BEYOND, help="use no later instructions")
 parser.add_argument("--rounds", type=int, help="default: 5, or 3 with --seed")
 parser.add_argument("--seconds", type=float, help="of each turn; default: 0.3, or 0.1 with --seed")
 arguments = parser.parse_args()
 
 if arguments.isa:
-    processor.hold_to_avx2()
+    processor.hold_to(arguments.isa)
     if processor.instruction_set() != arguments.isa:
-        parser.error("This processor has no AVX2. Leave out --isa.")
+        parser.error(f"This processor has no {arguments.isa}. Leave out --isa.")
 if arguments.write and not arguments.cases:
     parser.error("--write needs --cases. A whole run with every peer is always written.")
 drawn = arguments.seed is not None

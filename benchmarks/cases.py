@@ -136,7 +136,7 @@ PLAIN_CASES = [
     Case("wide", (3072, 2048, 2048, 10), "tanh", 256, 8, 1.25),
     Case("conv", ((3, 32, 32), 10), "relu", 64, 8, 2.5, CONVS),
 ]
-MEAN_FLOORS = {"avx2": 2, "avx512": 2.6}
+MEAN_FLOORS = {"avx2": 2, "avx512": 2.6, "amx": 2.6}
 CASES = {
     case.name: case
     for case in [

@@ -46,7 +46,9 @@ class Contender:
 
 def _pydeepity_variables():
     """Its OpenBLAS does not recognise recent processors."""
-    kernels = {"avx512": "SkylakeX", "avx2": "Haswell"}.get(processor.instruction_set())
+    kernels = {"amx": "SkylakeX", "avx512": "SkylakeX", "avx2": "Haswell"}.get(
+        processor.instruction_set()
+    )
     return {"OMP_WAIT_POLICY": "ACTIVE"} | ({"OPENBLAS_CORETYPE": kernels} if kernels else {})
 
 

@@ -5,20 +5,26 @@ import platform
 from pathlib import Path
 
 HELD = "DEEPITY_BENCH_ISA"  # tells the contenders' processes
-BEYOND_AVX2 = ("avx512", "avx10", "avxvnni", "avxifma", "avxneconvert", "amx", "evex")
+# Each instruction set that a run can be held to, and how the later ones' features begin.
+BEYOND = {
+    "avx512": ("amx",),
+    "avx2": ("avx512", "avx10", "avxvnni", "avxifma", "avxneconvert", "amx", "evex"),
+}
 # XLA's YNNPACK picks AVX-512 whatever the limit, so it is switched off.
 NO_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type="
 
 
-def hold_to_avx2():
+def hold_to(isa):
     """For this process, which must not have compiled anything yet, and those that it starts."""
-    os.environ.update(
-        {HELD: "avx2"},
-        XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2 {NO_YNNPACK}".strip(),
-        ONEDNN_MAX_CPU_ISA="AVX2",
-        MKL_ENABLE_INSTRUCTIONS="AVX2",
-        ATEN_CPU_CAPABILITY="avx2",
-    )
+    os.environ[HELD] = isa
+    if isa == "avx2":  # no peer uses AMX for float32
+        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2 {NO_YNNPACK}"
+        os.environ.update(
+            XLA_FLAGS=flags.strip(),
+            ONEDNN_MAX_CPU_ISA="AVX2",
+            MKL_ENABLE_INSTRUCTIONS="AVX2",
+            ATEN_CPU_CAPABILITY="avx2",
+        )
     hold_deepity()
 
 
@@ -31,8 +37,8 @@ def hold_deepity():
     import llvmlite.binding as llvm
 
     if is_held():
-        features = llvm.get_host_cpu_features()
-        features.update({name: False for name in features if name.startswith(BEYOND_AVX2)})
+        features, later = llvm.get_host_cpu_features(), BEYOND[os.environ[HELD]]
+        features.update({name: False for name in features if name.startswith(later)})
         llvm.get_host_cpu_features = lambda: features
 
 
@@ -40,12 +46,12 @@ def instruction_set():
     import llvmlite.binding as llvm
 
     features = llvm.get_host_cpu_features()
-    names = {"avx512f": "avx512", "avx2": "avx2", "avx": "avx", "neon": "neon"}
+    names = {"amx-bf16": "amx", "avx512f": "avx512", "avx2": "avx2", "avx": "avx", "neon": "neon"}
     return next((x for flag, x in names.items() if features.get(flag)), platform.machine().lower())
 
 
 def instruction_set_name():
-    return instruction_set().upper().replace("512", "-512")
+    return instruction_set().upper().replace("512", "-512").replace("AMX", "AVX-512 and AMX")
 
 
 def description():

@@ -44,6 +44,8 @@ class Workspace(ABC):
     low_precision = False
     # Whether `runner` takes composite ops as they are.
     runs_composites = False
+    # Whether runners take samples in float64 too, and convert them as they copy them.
+    takes_float64 = False
 
     def __init__(self, dtype: str) -> None:
         self.dtype = np.dtype(np.float64 if dtype == "float64" else np.float32)

@@ -200,7 +200,7 @@ class PCN(Network[PCModel]):
         else:
             data = self._training_data(X, Y, steps, sequence, tol, clamping)
         if not return_state:
-            return float(self._learned(data.take(), steps, None, tol)["energy"])
+            return float(self._learned(data.take(to_run=True), steps, None, tol)["energy"])
         refuse(["return_state="] * (not data.lengths), "needs sequence=. See settle(learn=True).")
         results = self._learned(data.take(), steps, None, tol)
         return float(results["energy"]), self._states_in(data, results, self._model.carried)

@@ -95,8 +95,8 @@ class Data:
         """Of the sequences among them."""
         return [x.shape[1] for _, x, form in self.arrays if form and form.has_frames]
 
-    def take(self, chosen: slice | Array | None = None) -> Batch:
-        """These samples, or all."""
+    def take(self, chosen: slice | Array | None = None, to_run: bool = False) -> Batch:
+        """These samples, or all. If they are only `to_run`, a runner may convert them."""
         batch, dtype = {}, self.workspace.dtype
         for port, part, form in self.arrays:
             if chosen is not None:
@@ -107,7 +107,13 @@ class Data:
                 part = form.expanded(part, port.shape, dtype)
             elif part.ndim > 2:
                 part = part.reshape(len(part), -1)
-            batch[port.key] = part if part.dtype is dtype else converted(part, dtype)
+            is_ready = part.dtype is dtype or (
+                to_run
+                and self.workspace.takes_float64
+                and part.dtype == np.float64
+                and part.flags.c_contiguous
+            )
+            batch[port.key] = part if is_ready else converted(part, dtype)
         return batch
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Batch]]:
@@ -116,7 +122,7 @@ class Data:
     def require_finite(self) -> None:
         if any(x.dtype.kind not in "biu" for _, x, _ in self.arrays):
             for part, chunk in self.chunks(1 + CHECKED_AT_ONCE // self.sample_elements):
-                require_finite(chunk, self.labels, part.start)
+                require_finite(chunk, self.labels, self.workspace.dtype, part.start)
 
     @property
     def sample_elements(self) -> int:
@@ -143,12 +149,12 @@ class Data:
         """
         count, returned, whole = self.count, self.returned, {}
         for part in (None,) if count <= size else _parts(count, size):
-            chunk = self.take(part)
+            chunk = self.take(part, to_run=True)
             try:
                 results = query(chunk, steps)
             except ValueError:
                 # To name the row within the whole.
-                require_finite(chunk, self.labels, part.start if part else 0)
+                require_finite(chunk, self.labels, self.workspace.dtype, part.start if part else 0)
                 raise
             for port in wanted:
                 node, values = port.node, returned(results[port.key])
@@ -219,12 +225,14 @@ def samples_in(batch: Batch, chosen: slice) -> Batch:
     return {name: x[..., chosen, :] for name, x in batch.items()}
 
 
-def require_finite(batch: Batch, labels: Mapping[str, str], first_row: int = 0) -> None:
+def require_finite(
+    batch: Batch, labels: Mapping[str, str], dtype: np.dtype[Any], first_row: int = 0
+) -> None:
     for name, array in batch.items():
-        finite = np.isfinite(array)
+        finite = np.isfinite(converted(array, dtype))
         if not finite.all():
             row = first_row + int(finite.reshape(-1, *array.shape[-2:]).all(axis=(0, 2)).argmin())
             raise ValueError(
                 f"{labels.get(name, name)} has a NaN, an infinity or a value too large for "
-                f"{array.dtype} in row {row}."
+                f"{dtype} in row {row}."
             )

@@ -16,7 +16,7 @@ from deepity.runtime.inputs import Batch, require_finite, sample_count
 def require_usable(
     executor: Executor, model: Model[Any], batch: Batch, labels: Mapping[str, str]
 ) -> None:
-    require_finite(batch, labels)
+    require_finite(batch, labels, executor.workspace.dtype)
     for term in (term for term in model.terms if term.energy.scores):
         for key in {f"clamp/{term.node}", f"frames/{term.node}"} & batch.keys():
             masks = (x for name, x in batch.items() if name.endswith(f"mask/{term.node}"))

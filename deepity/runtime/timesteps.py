@@ -57,7 +57,7 @@ class Unroller:
     ) -> dict[str, Array]:
         results = self.run(model, recipe, batch, steps)
         if float(results["invalid"]):
-            require_finite(batch, labels or self.labels)
+            require_finite(batch, labels or self.labels, self.executor.workspace.dtype)
         return results
 
     def records(

@@ -238,6 +238,14 @@ def test_rearrangements_move_whole_vectors_where_they_can(name, dtype, monkeypat
     assert routine in used
 
 
+@pytest.mark.parametrize("width", [3, 16, 149])
+def test_float64_samples_are_rounded_as_numpy_rounds_them(width):
+    net = dp.PCN([dp.Linear(width, 5)], device=CPUBackend(3)).configure(seed=0)
+    X = np.random.default_rng(0).normal(size=(301, width))
+    for given in (X, np.asfortranarray(X), X[::2], X.astype(">f8")):
+        np.testing.assert_array_equal(net.predict(given), net.predict(given.astype(np.float32)))
+
+
 def attending(tokens, threads, **options):
     """A transformer with a small cache, and the same on the interpreter."""
     device = CPUBackend(threads, replace(Target.host(), second_cache=2**14))

@@ -202,6 +202,12 @@ def test_feedback_is_what_remembers(schedule, device):
         assert accuracy(net) < 0.3
 
 
+def test_a_value_too_large_for_float32_is_refused_by_predict():
+    net = dp.FeedbackNet([dp.Linear(3, 4), dp.TanH(), dp.Linear(4, 2)]).configure(seed=0)
+    with pytest.raises(ValueError, match="too large for float32 in row 1"):
+        net.predict(np.array([[0, 0, 0], [0, 1e300, 0]]))
+
+
 def spoiled(array, value=np.nan):
     array = array.copy()
     array[..., 5, 0] = value

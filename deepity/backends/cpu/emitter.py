@@ -174,7 +174,7 @@ class Emitter:
     def converted(self, x: Real, element: ir.Type) -> Real:
         """To the other precision."""
         convert = self.builder.fpext if element is DOUBLE else self.builder.fptrunc
-        return Real(self.builder, convert(x.ir, ir.VectorType(element, self.lanes)))
+        return Real(self.builder, convert(x.ir, ir.VectorType(element, x.ir.type.count)))
 
     def bits(self, x: Real) -> Int:
         integers = ir.VectorType(ir.IntType(8 * self.itemsize), self.lanes)

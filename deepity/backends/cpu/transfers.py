@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numpy.typing import NDArray
 
 from deepity.backends.cpu.chunks import Context
-from deepity.backends.cpu.emitter import Emitter, Int
+from deepity.backends.cpu.emitter import DOUBLE, Emitter, Int
 from deepity.backends.cpu.jit import Closure, Linker
 from deepity.backends.cpu.layout import Buffer, Plain, View
 
@@ -23,20 +24,21 @@ class Transfer:
 
     def __init__(self, buffer: Buffer, is_outward: bool = False) -> None:
         self.buffer, self.is_outward = buffer, is_outward
-        self._array = np.zeros(1, np.int64)  # where it is, or 0 if NumPy has done the copying
+        # Where it is, or 0 if NumPy has done the copying; and the size of its numbers.
+        self._array = np.array([0, buffer.itemsize], np.int64)
 
     def writer(self, plain: Plain) -> Callable[[NDArray[Any]], None]:
         """Its caller keeps the array alive until the program has run."""
-        cell, shape, dtype = self._array.data, plain.shape, plain.dtype
+        cell, shape, dtypes = self._array.data, plain.shape, (plain.dtype, np.dtype(np.float64))
 
         def write(x: NDArray[Any]) -> None:
             if (
                 type(x) is np.ndarray
                 and x.shape == shape
-                and x.dtype == dtype
+                and x.dtype in dtypes
                 and x.flags.c_contiguous
             ):
-                cell[0] = id(x)
+                cell[0], cell[1] = id(x), x.itemsize
             else:
                 cell[0] = 0
                 plain.write(x)
@@ -56,7 +58,7 @@ class Transfer:
 
     def command(self, linker: Linker) -> Closure:
         buffer = self.buffer
-        sizes = *buffer.type[1:], buffer.row_bytes
+        sizes = *buffer.type[1:], buffer.columns
         return linker.closure(
             copy_samples, self._array, buffer.view(), *sizes, is_outward=self.is_outward
         )
@@ -70,23 +72,35 @@ def copy_samples(
     rows: View,
     positions: Int,
     width: Int,
-    row_bytes: Int,
+    columns: Int,
     *,
     is_outward: bool,
 ) -> None:
-    context, array, size = Context.load(e, call), e.load_word(cell), width * e.itemsize
+    context, array, itemsize = Context.load(e, call), e.load_word(cell), e.load_word(cell, 1)
     start, stop = (
         context.first + context.count * (context.part + end) // context.parts for end in (0, 1)
     )
-    with e.when(array.differs(0)), e.loop(start * positions, stop * positions) as row:
-        plain = e.load_word(array + _DATA_FIELD) + row * size
-        panel = e.variable(rows.address + row * row_bytes)
-        with e.loop(0, size, row_bytes) as first:
-            theirs, length = plain + first, (size - first).at_most(row_bytes)
-            whole = length & -e.vector_bytes
-            to, source = (theirs, panel.value) if is_outward else (panel.value, theirs)
-            with e.loop(0, whole, e.vector_bytes) as offset:
-                e.store_unaligned(e.load_unaligned(source, offset), to, offset)
-            with e.loop(whole, length, e.itemsize) as offset:
-                e.store_unaligned(e.load_unaligned(source, offset, e.scalar_type), to, offset)
-            panel.value += rows.panel
+
+    def copy(ours: Int, theirs: Int, count: int, size: int) -> None:
+        """So many numbers, of this size in the plain array."""
+        type = ir.VectorType(DOUBLE if size == 8 else e.scalar_type, count)
+        to, source = (theirs, ours) if is_outward else (ours, theirs)
+        values = e.load_unaligned(source, 0, type)
+        e.store_unaligned(
+            values if size == e.itemsize else e.converted(values, e.scalar_type), to, 0
+        )
+
+    for size in {e.itemsize} if is_outward else {e.itemsize, 8}:
+        with (
+            e.when(array.differs(0) & itemsize.equals(size)),
+            e.loop(start * positions, stop * positions) as row,
+        ):
+            plain = e.load_word(array + _DATA_FIELD) + row * width * size
+            panel = e.variable(rows.address + row * columns * e.itemsize)
+            with e.loop(0, width, columns) as first:
+                theirs, length = plain + first * size, (width - first).at_most(columns)
+                whole = length & -e.lanes
+                for span in ((0, whole, e.lanes), (whole, length, 1)):
+                    with e.loop(*span) as at:
+                        copy(panel.value + at * e.itemsize, theirs + at * size, span[2], size)
+                panel.value += rows.panel

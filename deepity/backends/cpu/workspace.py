@@ -39,7 +39,7 @@ class CPUBackend(Backend):
 
 
 class CPUWorkspace(Workspace):
-    runs_composites = True
+    runs_composites = takes_float64 = True
 
     def __init__(self, dtype: str, target: Target, threads: int) -> None:
         super().__init__(dtype)

@@ -53,7 +53,7 @@ def normal(*shapes):
 
 @pytest.mark.parametrize(
     ("rows", "terms", "columns"),
-    [(32, 96, 64), (45, 131, 70), (177, 160, 96), (33, 600, 97), (161, 97, 650)],
+    [(96, 96, 64), (109, 131, 70), (177, 160, 96), (97, 600, 97), (161, 97, 650)],
 )
 def test_a_product_is_as_exact_as_float32s(rows, terms, columns, unit, used):
     x, weights = normal((rows, terms), (terms, columns))
@@ -116,7 +116,8 @@ def test_the_number_of_threads_changes_no_bit(name):
 
 
 @pytest.mark.parametrize(("frames", "rows"), [(9, 33), (17, 129)])
-def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used):
+def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used, monkeypatch):
+    monkeypatch.setattr(pieces, "LEAST_ROWS", 32)  # so that a pass takes several frames
     X, Y = normal((frames, rows, 3), (rows, 5))
     layers = [dp.Linear(3, 128), dp.Merger("h"), dp.TanH(), dp.Linear(128, 128), dp.Splitter("h")]
     nets = (
@@ -128,7 +129,7 @@ def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used):
 
 
 def test_mixed_precision_takes_two_pieces(unit):
-    X, Y = normal((40, 9), (40, 5))
+    X, Y = normal((100, 9), (100, 5))
     exact, mixed = (
         dp.PCN(dense(9, 131, 100, 5), device=unit, dtype=dtype)
         .configure(seed=0, inference_rate=0.05)
@@ -140,6 +141,6 @@ def test_mixed_precision_takes_two_pieces(unit):
 
 
 def test_a_few_rows_split_no_weights(unit, used):
-    x, weights = normal((31, 96), (96, 64))
+    x, weights = normal((95, 96), (96, 64))
     assert_close(multiplied(unit, x, weights), x @ weights, 1e-6)
     assert not used & {pieces.split, split_products.product}

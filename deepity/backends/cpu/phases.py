@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import groupby
 
-from deepity.backends.cpu import control
+from deepity.backends.cpu import control, pieces
 from deepity.backends.cpu.bands import Run
 from deepity.backends.cpu.control import Gate
 from deepity.backends.cpu.costs import Cost, total
@@ -207,4 +207,11 @@ def least_split_samples(plan: Plan, buffers: Buffers, target: Target, threads: i
     # Threads that share a loop's products meet at every step, which is worth some streaming.
     room = target.second_cache * (LOOP_CACHES if any(x.loop for x in plan.blocks) else 1)
     each = SAMPLES_FOR_STREAMED if spared > max(room, left) else SAMPLES_FOR_CACHED
-    return math.ceil(each * (spared + left) / max(1, served)) * threads if threads > 1 else 0
+    share = (spared + left) / max(1, served)
+    least = math.ceil(each * share) * threads
+    if split := sum(buffers[x].nbytes for x in plan.buffers if x.op is pieces.split_weights):
+        # The matrix unit needs twice the rows, in a batch that is large enough to use it.
+        each = 2 * (SAMPLES_FOR_STREAMED if split > target.second_cache else SAMPLES_FOR_CACHED)
+        if each * threads > pieces.LEAST_ROWS:
+            least = max(least, math.ceil(each * share) * threads)
+    return least if threads > 1 else 0

@@ -26,8 +26,7 @@ PIECES = 3
 SIDE = 16  # of one of the unit's registers, in words that each hold two pieces
 TERMS = 2 * SIDE  # that a step along a sum takes
 LEAST_COLUMNS, LEAST_TERMS, LEAST_OUTER_WIDTH = 64, 96, 128
-# The rows that repay splitting weights: those that serve again, and those that serve only once.
-LEAST_ROWS, LEAST_ROWS_ONCE = 32, 96
+LEAST_ROWS = 96  # that repay splitting the weights, and reading half as many bytes again
 SPEEDUP = 1.7  # of a convolution, which splits a pixel again for each tap
 
 
@@ -76,18 +75,11 @@ def with_pieces(program: Program) -> Program:
 
 def chosen(plan: Plan, batch: int) -> tuple[frozenset[Node], frozenset[Node]]:
     """The anchors that a batch of this size takes in pieces, and the split weights that it is
-    better without. Equal products go the same way, so that their results are equal."""
+    better without."""
     anchors = [x for kernel in plan.kernels if (x := kernel.anchor) and x.op in COUNTS]
-    weights = {x: x.args[2] for x in anchors if x.op is not _outer}
-    updates = plan.program.updates
-    reused = {w for x, w in weights.items() if x.loop is not w.loop or not (w.loop or updates)}
-
-    def repays(x: Node) -> bool:
-        least = LEAST_ROWS if x.op is _outer or weights[x] in reused else LEAST_ROWS_ONCE
-        return batch * len(x.window.links.taps) >= least * x.taps
-
-    found = frozenset(filter(repays, anchors))
-    return found, frozenset(weights.values()).difference(map(weights.get, found))
+    found = frozenset(x for x in anchors if batch * len(x.window.links.taps) >= LEAST_ROWS * x.taps)
+    made, used = ({w for x in each for w in x.args[2:]} for each in (anchors, found))
+    return found, frozenset(made - used)
 
 
 def in_pieces(e: Emitter, first: Real, second: Real, *, rounds: bool = False) -> list[Real]:

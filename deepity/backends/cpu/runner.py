@@ -93,7 +93,7 @@ class CPURunner:
             self.threads,
         )
         self.calls = Calls(plan, allocate, _Executable.call, MOST_SIZES)
-        self.updates = plan.program.updates
+        self.updates = any(isinstance(x, Variable) for x in plan.program.assignments)
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         call = self.calls[arguments["batch"], arguments["steps"]]

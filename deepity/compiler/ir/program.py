@@ -63,11 +63,6 @@ class Program:
         looped = (x for body in self.bodies.values() for x in (*body.initial.values(), *body.roots))
         return [*looped, *self.assignments.values()]
 
-    @property
-    def updates(self) -> bool:
-        """Whether it changes any variable."""
-        return any(isinstance(x, Variable) for x in self.assignments)
-
     def renamed(self, new: Mapping[Node, Node]) -> Program:
         """The program with new versions of its `roots`."""
         assignments = {to: new.get(x, x) for to, x in self.assignments.items()}

@@ -1,4 +1,4 @@
-"""Products in bfloat16 pieces: on the processor's matrix unit if it has one, and on an emulator."""
+"""Products in bfloat16 pieces: on the processor's matrix unit, or if it has none, an emulator."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -11,25 +11,28 @@ from deepity.backends.cpu import CPUBackend, Target, matrix_unit, pieces, split_
 from deepity.backends.cpu.jit import Linker
 from tests.support import emulated_matrix_unit
 from tests.support.compare import assert_close, assert_identical
+from tests.support.programs import evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore:With steps=")
 
 HOST = Target.host()
 # Compiled code is kept for each target, so the emulator's differs from every other.
 EMULATED = replace(HOST, vector_bytes=64, registers=32, first_cache=2**15 + 64)
-needs_the_unit = pytest.mark.skipif(not matrix_unit.is_usable(HOST), reason="needs AMX")
-needs_x86 = pytest.mark.skipif(not HOST.is_x86, reason="the unit is x86's")
+HAS_UNIT = matrix_unit.is_usable(HOST)
 
 
-@pytest.fixture(
-    params=[pytest.param("real", marks=needs_the_unit), pytest.param("emulated", marks=needs_x86)]
-)
-def unit(request, monkeypatch):
-    if request.param == "real":
-        return CPUBackend(3)
+@pytest.fixture
+def emulator(monkeypatch):
+    if not HOST.is_x86:
+        pytest.skip("the unit is x86's")
     monkeypatch.setattr(matrix_unit, "is_usable", lambda target: target == EMULATED)
     monkeypatch.setattr(matrix_unit, "instruction", emulated_matrix_unit.instruction)
     return CPUBackend(1, EMULATED)
+
+
+@pytest.fixture
+def unit(request):
+    return CPUBackend(3) if HAS_UNIT else request.getfixturevalue("emulator")
 
 
 @pytest.fixture
@@ -109,7 +112,7 @@ def test_training_matches_the_interpreter(name, unit, used):
     assert {split_products.product, split_products.outer} <= used
 
 
-@needs_the_unit
+@pytest.mark.skipif(not HAS_UNIT, reason="the emulator has one thread")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_number_of_threads_changes_no_bit(name):
     assert_identical(*(trained(name, device=CPUBackend(threads)) for threads in (1, 5)))
@@ -117,7 +120,7 @@ def test_the_number_of_threads_changes_no_bit(name):
 
 @pytest.mark.parametrize(("frames", "rows"), [(9, 33), (17, 129)])
 def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used, monkeypatch):
-    monkeypatch.setattr(pieces, "LEAST_ROWS", 32)  # so that a pass takes several frames
+    monkeypatch.setitem(pieces.LEAST_ROWS, 3, 32)  # so that a pass takes several frames
     X, Y = normal((frames, rows, 3), (rows, 5))
     layers = [dp.Linear(3, 128), dp.Merger("h"), dp.TanH(), dp.Linear(128, 128), dp.Splitter("h")]
     nets = (
@@ -128,16 +131,31 @@ def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used, monk
     assert split_products.outer in used
 
 
-def test_mixed_precision_takes_two_pieces(unit):
-    X, Y = normal((100, 9), (100, 5))
+@pytest.mark.parametrize(("hidden", "least", "most"), [(3, 2e-4, 1e-2), (19, 2e-6, 2e-4)])
+def test_mixed_precision_takes_one_piece_or_at_depth_two(hidden, least, most, unit):
+    X, Y = normal((48, 9), (48, 5))
     exact, mixed = (
-        dp.PCN(dense(9, 131, 100, 5), device=unit, dtype=dtype)
-        .configure(seed=0, inference_rate=0.05)
-        .gradients(X, Y, 12)
+        dp.PCN(dense(9, *[96] * hidden, 5), device=unit, dtype=dtype)
+        .configure(seed=0, inference_rate=0.3)
+        .gradients(X, Y, hidden + 1)
         for dtype in ("float32", "mixed")
     )
     errors = [np.linalg.norm(mixed[key] - g) / np.linalg.norm(g) for key, g in exact.items()]
-    assert 2e-6 < max(errors) < 1e-4
+    assert least < max(errors) < most
+
+
+@pytest.mark.skipif(not HAS_UNIT, reason="needs AMX")
+def test_the_emulator_agrees_with_the_unit(request):
+    x, weights = normal((109, 131), (131, 70))
+    real = multiplied("cpu", x, weights)
+    assert_close(multiplied(request.getfixturevalue("emulator"), x, weights), real, 1.5e-7)
+
+
+def test_no_nan_is_lost_in_rounding(unit):
+    x, weights = normal((96, 96), (96, 64))
+    weights.view(np.uint32)[5, 7] = 0x7FFFFFFF
+    found = evaluate(unit, lambda x, w: {"y": x @ w}, [x], [weights], "float32")["y"]
+    assert np.isnan(found).sum() == 96
 
 
 def test_a_few_rows_split_no_weights(unit, used):

@@ -104,7 +104,9 @@ class KernelBinder:
             case pieces.split_weights:
                 height = x.type.positions // anchor.taps
                 grid = self._grid(kernel, anchor.taps * pieces.steps_in(height))
-                return closure(pieces.split, grid, x.view(height), height)
+                return closure(
+                    pieces.split, grid, x.view(height), height, count=pieces.COUNTS[anchor.op]
+                )
             case st.product:
                 return self._product(kernel, anchor.window, x, y)
             case frequencies.transformed_weights:
@@ -177,7 +179,7 @@ class KernelBinder:
 
     def _split_product(self, kernel: Kernel, anchor: Node, x: Buffer, y: Buffer) -> Closure:
         strips = segments.strips_of(x, pieces.SIDE, multiple=2)
-        strip_bytes = pieces.PIECES * pieces.SIDE * y.row_bytes // 2
+        strip_bytes = pieces.COUNTS[anchor.op] * pieces.SIDE * y.row_bytes // 2
         strides = len(strips) * strip_bytes, strip_bytes
         grid, parts = self._in_parts(kernel, anchor.window, matrix_unit.BLOCK, strips, strides)
         fields = grid, x.view(), y.view(), parts, *self._matrix_unit(anchor, grid)

@@ -78,7 +78,7 @@ def multiply(
     `wanted_next`, and is fetched meanwhile.
     """
     blocks = (row_count + BLOCK - 1) // BLOCK * (row_bytes // BLOCK_BYTES)
-    upcoming, pace = e.variable(wanted_next), PIECES * SIDE * row_bytes // (blocks * FETCHES) + 1
+    upcoming, pace = e.variable(wanted_next), pieces * SIDE * row_bytes // (blocks * FETCHES) + 1
     pace, spare = pace.at_most(LINE_BYTES), e.words_on_stack(2 * BLOCK, e.vector_type)
 
     def fetch() -> None:
@@ -136,7 +136,7 @@ def _add_step(
     turns, held = list(product(pairs, range(halves), range(2))), dict[int, int]()
     fetches: list[Callable[[], None]] = [fetch] * FETCHES
     for piece, line in product(range(pieces), range(BLOCK)):
-        in_b = (PIECES + piece) * b_piece + line // 2 * row_bytes + line % 2 * LINE_BYTES
+        in_b = (pieces + piece) * b_piece + line // 2 * row_bytes + line % 2 * LINE_BYTES
         in_a = STEP_BYTES + piece * PIECE_BYTES + line * LINE_BYTES
         fetches += [partial(e.prefetch, right, in_b)]
         fetches += [partial(e.prefetch, left, in_a)] * (line < halves * SIDE)

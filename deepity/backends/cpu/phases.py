@@ -209,9 +209,9 @@ def least_split_samples(plan: Plan, buffers: Buffers, target: Target, threads: i
     each = SAMPLES_FOR_STREAMED if spared > max(room, left) else SAMPLES_FOR_CACHED
     share = (spared + left) / max(1, served)
     least = math.ceil(each * share) * threads
-    if split := sum(buffers[x].nbytes for x in plan.buffers if x.op is pieces.split_weights):
+    if split := sum(buffers[x].nbytes for x in plan.buffers if x.op.base is pieces.split_weights):
         # The matrix unit needs twice the rows, in a batch that is large enough to use it.
         each = 2 * (SAMPLES_FOR_STREAMED if split > target.second_cache else SAMPLES_FOR_CACHED)
-        if each * threads > pieces.LEAST_ROWS:
+        if each * threads > pieces.LEAST_ROWS[pieces.PIECES]:
             least = max(least, math.ceil(each * share) * threads)
     return least if threads > 1 else 0

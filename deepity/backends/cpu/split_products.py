@@ -86,7 +86,7 @@ def product(
             with e.loop(0, row_count) as row:
                 offset = e.load_word(rows + row * ROW_BYTES)
                 pair = (present[n].select(e.load(sources[n], offset), 0) for n in (0, 1))
-                _store_pieces(e, in_pieces(e, *pair)[:pieces], into, row, steps)
+                _store_pieces(e, in_pieces(e, *pair, count=pieces), into, row, steps)
         starts = [e.load_word(listed + n * SEGMENT_BYTES, 1) for n in (0, 2 * steps)]
         with e.loop(0, panels) as index:
             b, tile = weights.at(panel=chunk.panel + index), chunk.tile + index * apart
@@ -130,7 +130,9 @@ def outer(
                     e.store(line, lines, (half + n) * LINE_BYTES)
             with e.loop(0, SIDE) as row:
                 pair = [e.load(lines, (row + n) * LINE_BYTES) for n in (0, SIDE)]
-                _store_pieces(e, in_pieces(e, *pair), a + step * STEP_BYTES, top + row, steps)
+                _store_pieces(
+                    e, in_pieces(e, *pair, count=PIECES), a + step * STEP_BYTES, top + row, steps
+                )
         with e.loop(0, panels) as index:
             panel, tile = right + index * y.panel, one.tile + index * apart
             with e.loop(0, steps) as step:

@@ -1,4 +1,4 @@
-"""What products in 16-bit integers cost in accuracy, on a processor with AVX2."""
+"""What mixed precision costs in accuracy, on a processor with AVX2 or AMX."""
 
 import numpy as np
 

@@ -43,7 +43,7 @@ def forced(monkeypatch):
     """Take Winograd's way even where it is the slower. Gives the routines that are then used."""
     used, closure = set(), Linker.closure
     monkeypatch.setattr(Linker, "closure", lambda *x, **k: used.add(x[1]) or closure(*x, **k))
-    monkeypatch.setattr(frequencies, "saving", lambda _: 1e9)
+    monkeypatch.setattr(frequencies, "_saving", lambda _: 1e9)
     monkeypatch.setattr(frequencies, "LEAST_SHARED", 0)
     return used
 

@@ -81,7 +81,7 @@ def dense(*widths):
 
 
 IMAGES = [
-    *(dp.Convolution(70, 3, 3), dp.TanH(), dp.Convolution(65, 3, 3, 2, 2, 1, 1), dp.TanH()),
+    *(dp.Convolution(70, 3, 3), dp.TanH(), dp.Convolution(65, 3, 3, 3, 2, 1, 1), dp.TanH()),
     *(dp.Convolution(128, 1, 1), dp.TanH(), dp.Convolution(130, 1, 1, 2, 2), dp.TanH()),
     *(dp.Flatten(), dp.Linear(520, 5)),
 ]

@@ -136,7 +136,7 @@ def with_choice(op: Structured, way: str) -> Structured:
         name=f"{way}_{op.name}",
         result_type=lambda window, x, y, _: op.result_type(window, x, y),
         linear_in=(0,),
-        variant_of=op.base,
+        variant_of=op,
     )
 
 
@@ -163,7 +163,7 @@ def suits(node: Node) -> bool:
         and max(window.stride) <= 2
         and min(widths) >= LEAST_CHANNELS
         and form_of(window).side > 1
-        and saving(node) > LEAST_SAVING * len(window.links.taps)
+        and _saving(node) > LEAST_SAVING * len(window.links.taps)
     )
 
 
@@ -183,7 +183,7 @@ def unrepaid(plan: Plan, batch: int) -> frozenset[Node]:
         x.args[2]
         for x in (kernel.anchor for kernel in plan.kernels)
         if x and x.op in costs
-        if batch * saving(x) < costs[x.op] * (form_of(x.window).is_needed.sum() - x.taps)
+        if batch * _saving(x) < costs[x.op] * (form_of(x.window).is_needed.sum() - x.taps)
     )
 
 
@@ -191,7 +191,7 @@ def is_used(anchor: Node, avoided: Container[Node]) -> bool:
     return anchor.op in (_product, _outer) and anchor.args[2] not in avoided
 
 
-def saving(node: Node) -> float:
+def _saving(node: Node) -> float:
     return form_of(node.window).saving(node.args[0].type.width, node.type.width)
 
 

@@ -30,8 +30,6 @@ TERMS = 2 * SIDE  # that a step along a sum takes
 LEAST_COLUMNS, LEAST_TERMS, LEAST_OUTER_WIDTH = 64, 96, 128
 # That repay splitting the weights and reading them, by the number of pieces.
 LEAST_ROWS = {1: 16, 2: 48, PIECES: 96}
-# Over vectors, of a convolution, which splits a pixel again for each tap.
-SPEEDUP, ROUNDED_SPEEDUP = 1.7, 3.5
 # Each product of single pieces adds 0.1% to a gradient's error, in quadrature.
 MOST_SINGLE = 32
 
@@ -62,7 +60,7 @@ COUNTS: dict[Op, int] = {ops[count]: count for ops in (_weights, _products) for 
 COUNTS[_outer] = PIECES
 
 
-def suits(node: Node, speedup: float = SPEEDUP) -> bool:
+def suits(node: Node) -> bool:
     if node.op not in (st.product, st.low_precision_product, st.outer):
         return False
     width, links = node.args[0].type.width, len(node.window.links.taps)
@@ -73,7 +71,6 @@ def suits(node: Node, speedup: float = SPEEDUP) -> bool:
         and width >= TERMS
         and node.type.width >= LEAST_COLUMNS
         and width * links >= LEAST_TERMS * node.type.positions
-        and not (frequencies.suits(node) and frequencies.saving(node) > links - links / speedup)
     )
 
 
@@ -86,7 +83,8 @@ def with_pieces(program: Program) -> Program:
         count = PIECES if node.op is st.product else 1 if rounded <= MOST_SINGLE else 2
         return _products[count](x, y, _weights[count](y, by=Blocks(node.taps)), by=node.attr)
 
-    return with_replaced(program, suits, replacement)
+    # Winograd's method is about as quick as three pieces, and under a stride of 1 quicker.
+    return with_replaced(program, lambda x: suits(x) and not frequencies.suits(x), replacement)
 
 
 def chosen(plan: Plan, batch: int) -> tuple[frozenset[Node], frozenset[Node]]:

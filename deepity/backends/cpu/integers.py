@@ -46,6 +46,10 @@ def has_integer_products(target: Target) -> bool:
     return target.has("avx512bw" if target.vector_bytes == 64 else "avx2")
 
 
+def is_product(anchor: Node | None) -> bool:
+    return anchor is not None and anchor.op is integer_product
+
+
 def repays_packing(product: Node) -> bool:
     (_, rows, width), terms = product.args[0].type, len(product.window.links.taps)
     is_wide = min(width, product.type.width) >= LEAST_WIDTH

@@ -1,4 +1,4 @@
-"""Float32 products on a matrix unit that multiplies only bfloat16, as in Henry et al. (2019).
+"""Float32 products on a matrix unit that multiplies only bfloat16.
 
 A number is exactly the sum of three bfloat16 pieces, each 8 bits below the last. Of the nine
 products of two numbers' pieces, three are no larger than float32's rounding, and are left out. The

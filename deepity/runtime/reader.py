@@ -19,6 +19,7 @@ from deepity.runtime.columns import column_names, with_columns
 from deepity.runtime.executor import Executor
 from deepity.runtime.inputs import Batch, Data, by_node
 from deepity.runtime.masks import mask_samples, require_whole_distributions
+from deepity.runtime.sample_weights import WEIGHT
 from deepity.runtime.samples import Port, fewer_tokens
 
 QUERY_ELEMENTS = 2**22  # of states, in one chunk of a long query
@@ -51,6 +52,7 @@ class Reader:
             for port in (*self._ends["X"], *self._ends["Y"])
             for key in (port.key, f"frames/{port.node}")
         } | {f"start/{name}": f"start[{name!r}]" for name in wiring.states}
+        self.labels[WEIGHT.key] = WEIGHT.what
 
     def data(self, X: Any, Y: Any = None, to_learn: bool = False, whose: str = "") -> Data:
         """X and Y, checked but not yet converted. `whose` goes before their names in errors."""

@@ -131,7 +131,7 @@ def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used, monk
     assert split_products.outer in used
 
 
-@pytest.mark.parametrize(("hidden", "least", "most"), [(3, 2e-4, 1e-2), (19, 2e-6, 2e-4)])
+@pytest.mark.parametrize(("hidden", "least", "most"), [(3, 2e-4, 1e-2), (15, 2e-6, 2e-4)])
 def test_mixed_precision_takes_one_piece_or_at_depth_two(hidden, least, most, unit):
     X, Y = normal((48, 9), (48, 5))
     exact, mixed = (

@@ -123,6 +123,7 @@ def test_bad_input_is_named_and_changes_nothing(net, X, Y, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda net: net.train_step(XOR_X, XOR_Y, sample_weight=[1e300] * 4), "sample_weight has"),
         (lambda net: net.configure(learning_rat=0.1), "Did you mean 'learning_rate'"),
         (lambda net: net.configure(optimizer="adamm"), "Did you mean 'ADAM'"),
         (lambda net: net.configure(learning_rate=np.nan), "learning_rate must be a finite"),

@@ -30,8 +30,8 @@ TERMS = 2 * SIDE  # that a step along a sum takes
 LEAST_COLUMNS, LEAST_TERMS, LEAST_OUTER_WIDTH = 64, 96, 128
 # That repay splitting the weights and reading them, by the number of pieces.
 LEAST_ROWS = {1: 16, 2: 48, PIECES: 96}
-# Each product of single pieces adds 0.1% to a gradient's error, in quadrature.
-MOST_SINGLE = 32
+# Each product of single pieces adds about 0.15% to a gradient's error, in quadrature.
+MOST_SINGLE = 24
 
 
 def steps_in(terms: int) -> int:

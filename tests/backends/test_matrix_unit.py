@@ -21,6 +21,12 @@ EMULATED = replace(HOST, vector_bytes=64, registers=32, first_cache=2**15 + 64)
 HAS_UNIT = matrix_unit.is_usable(HOST)
 
 
+@pytest.fixture(autouse=True)
+def small_products_too(monkeypatch):
+    monkeypatch.setattr(pieces, "LEAST_WIDTH", 64)
+    monkeypatch.setitem(pieces.LEAST_ROWS, pieces.PIECES, 32)
+
+
 @pytest.fixture
 def emulator(monkeypatch):
     if not HOST.is_x86:
@@ -119,8 +125,7 @@ def test_the_number_of_threads_changes_no_bit(name):
 
 
 @pytest.mark.parametrize(("frames", "rows"), [(9, 33), (17, 129)])
-def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used, monkeypatch):
-    monkeypatch.setitem(pieces.LEAST_ROWS, 3, 32)  # so that a pass takes several frames
+def test_a_gradient_through_time_sums_every_frame(frames, rows, unit, used):
     X, Y = normal((frames, rows, 3), (rows, 5))
     layers = [dp.Linear(3, 128), dp.Merger("h"), dp.TanH(), dp.Linear(128, 128), dp.Splitter("h")]
     nets = (
@@ -159,6 +164,6 @@ def test_no_nan_is_lost_in_rounding(unit):
 
 
 def test_a_few_rows_split_no_weights(unit, used):
-    x, weights = normal((95, 96), (96, 64))
+    x, weights = normal((31, 96), (96, 64))
     assert_close(multiplied(unit, x, weights), x @ weights, 1e-6)
     assert not used & {pieces.split, split_products.product}

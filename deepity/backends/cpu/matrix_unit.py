@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
+from typing import Any, NamedTuple
 
-from deepity.backends.cpu.emitter import I8, VOID, Emitter, Int, Word
+from deepity.backends.cpu.emitter import I8, VOID, WORD, Emitter, Int, Word
 from deepity.backends.cpu.pieces import PIECES, SIDE
 from deepity.backends.cpu.segments import ROW_BYTES, SEGMENT_BYTES
 from deepity.backends.cpu.target import Target
 
 BLOCK = 2 * SIDE  # the rows and the columns of the result that are summed at once
 LINE_BYTES = 4 * SIDE  # in a row of a register
-BLOCK_BYTES = 2 * LINE_BYTES
 # The left operand lies as (blocks of rows, steps along the sums, pieces, rows).
 PIECE_BYTES = BLOCK * LINE_BYTES
 STEP_BYTES = PIECES * PIECE_BYTES
-FETCHES = 24  # in each step, of the weights that are wanted next
+FETCHES = 12  # in each step, of what each strip wants next
 
 # Four registers hold the sums. Two for each operand start at these.
 _LEFT, _RIGHT = 4, 6
@@ -56,55 +56,67 @@ def in_use(e: Emitter) -> Iterator[None]:
     instruction(e, "tilerelease")
 
 
+class Strip(NamedTuple):
+    """One vector's worth of a product's columns."""
+
+    result: Any
+    b: Any
+    wanted_next: Any  # as much memory as it reads of `b`, to be fetched meanwhile
+
+
 def multiply(
     e: Emitter,
-    result: Int,
+    two: Int,
     accumulate: Int,
     rows: Int,
     row_count: Int,
     a: Int,
-    b: Int,
     segments: Int,
     steps: Int,
-    wanted_next: Int,
     /,
+    row_bytes: Int,
     *,
-    row_bytes: int,
+    b_row_bytes: int,
     pieces: int,
 ) -> None:
-    """result[row] (+)= a[row] b, for the listed rows and one panel of `b`, in so many `pieces`.
+    """result[row] (+)= a[row] b, for the listed rows of `two` strips, in so many `pieces`.
 
-    Every other segment tells where a step lies in `b`. As much again as it reads of `b` is
-    `wanted_next`, and is fetched meanwhile.
+    Every other segment tells where a step lies in `b`. The strips may be the same.
     """
-    blocks = (row_count + BLOCK - 1) // BLOCK * (row_bytes // BLOCK_BYTES)
-    upcoming, pace = e.variable(wanted_next), pieces * SIDE * row_bytes // (blocks * FETCHES) + 1
-    pace, spare = pace.at_most(LINE_BYTES), e.words_on_stack(2 * BLOCK, e.vector_type)
+    strips = [e.load_fields(Strip, two + n * len(Strip._fields) * WORD) for n in (0, 1)]
+    fetched, spare = e.variable(e.word(0)), e.words_on_stack(2 * BLOCK, e.vector_type)
+    blocks = (row_count + BLOCK - 1) // BLOCK
+    pace = (pieces * SIDE * LINE_BYTES // (blocks * FETCHES) + 1).at_most(LINE_BYTES)
 
     def fetch() -> None:
-        e.prefetch(upcoming.value, level=2)
-        upcoming.value += pace
+        for strip in strips:
+            e.prefetch(strip.wanted_next, fetched.value, level=2)
+        fetched.value += pace
 
     def place(row: Int) -> Int:
-        return result + e.load_word(rows + row * ROW_BYTES, 1)
+        return e.load_word(rows + row * ROW_BYTES, 1)
 
-    with e.loop(0, row_count, BLOCK) as top, e.loop(0, row_bytes, BLOCK_BYTES) as column:
-        height, size = (row_count - top).at_most(BLOCK), (row_bytes - column).at_most(BLOCK_BYTES)
-        is_whole = (height * size).equals(BLOCK * BLOCK_BYTES)
-        is_in_place = is_whole & (place(top + height - 1) - place(top) < BLOCK * row_bytes)
-        corner = is_in_place.select(place(top) + column, spare)
-        pitch = is_in_place.select(e.word(row_bytes), BLOCK_BYTES)
+    with e.loop(0, row_count, BLOCK) as top:
+        height = (row_count - top).at_most(BLOCK)
+        is_in_place = height.equals(BLOCK) & (
+            place(top + height - 1) - place(top) < BLOCK * row_bytes
+        )
+        asides = spare, spare + BLOCK * LINE_BYTES
+        corners = [
+            is_in_place.select(x.result + place(top), asides[n]) for n, x in enumerate(strips)
+        ]
+        pitch = is_in_place.select(row_bytes, LINE_BYTES)
 
         def move_sums(name: str) -> None:
             for down, across in product(range(2), range(2)):
-                lines = corner + down * SIDE * pitch + across * LINE_BYTES, pitch
+                lines = corners[across] + down * SIDE * pitch, pitch
                 instruction(e, name, 2 * down + across, rows=lines)
 
         def copy_rows(is_outward: bool) -> None:
             with e.when(is_in_place.equals(0)), e.loop(0, height) as row:
-                ends = place(top + row) + column, spare + row * BLOCK_BYTES
-                for offset in (0, size - LINE_BYTES):
-                    e.store(e.load(ends[is_outward], offset), ends[not is_outward], offset)
+                for strip, aside in zip(strips, asides, strict=True):
+                    ends = strip.result + place(top + row), aside + row * LINE_BYTES
+                    e.store(e.load(ends[is_outward]), ends[not is_outward])
 
         with e.when(accumulate.equals(0)):
             for register in range(_LEFT):
@@ -115,8 +127,9 @@ def multiply(
         for halves, is_due in ((2, height > SIDE), (1, height <= SIDE)):
             with e.when(is_due), e.loop(0, steps) as step:
                 left = a + (top // BLOCK * steps + step) * STEP_BYTES
-                right = b + e.load_word(segments + 2 * step * SEGMENT_BYTES, 1) + column
-                _add_step(e, left, right, row_bytes, pieces, halves, fetch)
+                along = e.load_word(segments + 2 * step * SEGMENT_BYTES, 1)
+                rights = [strip.b + along for strip in strips]
+                _add_step(e, left, rights, b_row_bytes, pieces, halves, fetch)
         move_sums("tilestored64")
         copy_rows(is_outward=True)
 
@@ -124,7 +137,7 @@ def multiply(
 def _add_step(
     e: Emitter,
     left: Int,
-    right: Int,
+    rights: list[Int],
     row_bytes: int,
     pieces: int,
     halves: int,
@@ -136,9 +149,9 @@ def _add_step(
     turns, held = list(product(pairs, range(halves), range(2))), dict[int, int]()
     fetches: list[Callable[[], None]] = [fetch] * FETCHES
     for piece, line in product(range(pieces), range(BLOCK)):
-        in_b = (pieces + piece) * b_piece + line // 2 * row_bytes + line % 2 * LINE_BYTES
+        in_b = (pieces + piece) * b_piece + line // 2 * row_bytes
         in_a = STEP_BYTES + piece * PIECE_BYTES + line * LINE_BYTES
-        fetches += [partial(e.prefetch, right, in_b)]
+        fetches += [partial(e.prefetch, rights[line % 2], in_b)]
         fetches += [partial(e.prefetch, left, in_a)] * (line < halves * SIDE)
 
     def load(register: int, piece: int, base: Int, offset: int, pitch: int) -> None:
@@ -148,7 +161,7 @@ def _add_step(
 
     for turn, ((i, j), down, across) in enumerate(turns):
         load(_LEFT + down, i, left, i * PIECE_BYTES + down * SIDE * LINE_BYTES, LINE_BYTES)
-        load(_RIGHT + across, j, right, j * b_piece + across * LINE_BYTES, row_bytes)
+        load(_RIGHT + across, j, rights[across], j * b_piece, row_bytes)
         instruction(e, "tdpbf16ps", 2 * down + across, _LEFT + down, _RIGHT + across)
         for emit in fetches[turn :: len(turns)]:
             emit()

@@ -15,7 +15,7 @@ from functools import partial
 
 from deepity.backends.cpu import frequencies
 from deepity.backends.cpu.chunks import Context, Grid, each_chunk
-from deepity.backends.cpu.emitter import Emitter, Int, Real
+from deepity.backends.cpu.emitter import Emitter, Int, Real, Word
 from deepity.backends.cpu.layout import View
 from deepity.compiler.ir.node import Kind, Node, Op, Type
 from deepity.compiler.ir.program import Program
@@ -27,9 +27,10 @@ from deepity.compiler.trace import structured as st
 PIECES = 3
 SIDE = 16  # of one of the unit's registers, in words that each hold two pieces
 TERMS = 2 * SIDE  # that a step along a sum takes
-LEAST_COLUMNS, LEAST_TERMS, LEAST_OUTER_WIDTH = 64, 96, 128
+# Terms and columns. Narrower products gain little, and lose where another thread shares the core.
+LEAST_WIDTH, LEAST_ROUNDED_WIDTH = 192, 64
 # That repay splitting the weights and reading them, by the number of pieces.
-LEAST_ROWS = {1: 16, 2: 48, PIECES: 96}
+LEAST_ROWS = {1: 16, 2: 48, PIECES: 128}
 # Each product of single pieces adds about 0.15% to a gradient's error, in quadrature.
 MOST_SINGLE = 24
 
@@ -60,18 +61,15 @@ COUNTS: dict[Op, int] = {ops[count]: count for ops in (_weights, _products) for 
 COUNTS[_outer] = PIECES
 
 
-def suits(node: Node) -> bool:
+def suits(node: Node, is_rounded: bool) -> bool:
     if node.op not in (st.product, st.low_precision_product, st.outer):
         return False
-    width, links = node.args[0].type.width, len(node.window.links.taps)
+    least, width = LEAST_ROUNDED_WIDTH if is_rounded else LEAST_WIDTH, node.args[0].type.width
     if node.op is st.outer:
-        return node.taps == 1 and min(width, node.type.width) >= LEAST_OUTER_WIDTH
-    return (
-        node.type.kind == Kind.BATCH
-        and width >= TERMS
-        and node.type.width >= LEAST_COLUMNS
-        and width * links >= LEAST_TERMS * node.type.positions
-    )
+        return node.taps == 1 and min(width, node.type.width) >= least
+    terms = width * len(node.window.links.taps) / node.type.positions
+    is_by_weights = node.type.kind == Kind.BATCH and not node.args[1].loop
+    return is_by_weights and width >= TERMS and min(terms, node.type.width) >= least
 
 
 def with_pieces(program: Program) -> Program:
@@ -83,8 +81,11 @@ def with_pieces(program: Program) -> Program:
         count = PIECES if node.op is st.product else 1 if rounded <= MOST_SINGLE else 2
         return _products[count](x, y, _weights[count](y, by=Blocks(node.taps)), by=node.attr)
 
-    # Winograd's method is about as quick as three pieces, and under a stride of 1 quicker.
-    return with_replaced(program, lambda x: suits(x) and not frequencies.suits(x), replacement)
+    def is_chosen(node: Node) -> bool:
+        # Winograd's method is about as quick as three pieces, and under a stride of 1 quicker.
+        return suits(node, node.op is st.low_precision_product) and not frequencies.suits(node)
+
+    return with_replaced(program, is_chosen, replacement)
 
 
 def chosen(plan: Plan, batch: int) -> tuple[frozenset[Node], frozenset[Node]]:
@@ -119,7 +120,7 @@ def in_pieces(
 
 
 def split_step(
-    e: Emitter, read: Callable[[Int, Int], Real], into: Int, row_bytes: Int, count: int = PIECES
+    e: Emitter, read: Callable[[Int, Int], Real], into: Int, row_bytes: Word, count: int = PIECES
 ) -> None:
     """One step of a right operand's panel, whose vectors are `read(term, column)`."""
     with e.loop(0, SIDE) as row, e.loop(0, row_bytes, e.vector_bytes) as column:

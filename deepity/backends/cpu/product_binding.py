@@ -109,7 +109,7 @@ class ProductBinder:
         strip_bytes = count * pieces.SIDE * y.row_bytes // 2
         strides = len(strips) * strip_bytes, strip_bytes
         grid, parts = self._in_parts(matrix_unit.BLOCK, strips, strides)
-        fields = grid, x.view(), y.view(), parts, *self._matrix_unit(grid)
+        fields = grid, x.view(), y.view(), parts, *self._matrix_unit(grid, y.row_bytes)
         return self.linker.closure(split_products.product, *fields, pieces=count)
 
     def _outer(self, x: Buffer, y: Buffer, frames: Frames) -> Closure:
@@ -122,13 +122,15 @@ class ProductBinder:
         fields = grid, x.view(), y.view(), panels, runs, rows, frames
         if not is_split:
             return self.linker.closure(products.outer, *fields, self._tiles(runs.y_step))
-        unit = split_products.right_steps(y.row_bytes), *self._matrix_unit(grid)
+        unit = split_products.IN_ORDER, *self._matrix_unit(grid, split_products.PAIR_BYTES)
         return self.linker.closure(split_products.outer, *fields, *unit)
 
-    def _matrix_unit(self, grid: Grid) -> tuple[split_products.Room, Closure]:
-        sizes = {"row_bytes": grid.row_bytes, "pieces": pieces.COUNTS[self.anchor.op]}
-        multiply = self.linker.closure(matrix_unit.multiply, **sizes)
-        return split_products.room_for(grid, self.binder.rooms), multiply
+    def _matrix_unit(
+        self, grid: Grid, b_row_bytes: int
+    ) -> tuple[int, split_products.Room, Closure]:
+        sizes = {"b_row_bytes": b_row_bytes, "pieces": pieces.COUNTS[self.anchor.op]}
+        multiply = self.linker.closure(matrix_unit.multiply, grid.row_bytes, **sizes)
+        return self.kernel.type.width, split_products.room_for(grid, self.binder.rooms), multiply
 
     def _in_parts(
         self, tile_rows: int, strips: segments.Strips, strides: tuple[int, int], joined: int = 1

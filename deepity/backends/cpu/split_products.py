@@ -6,16 +6,23 @@ Splitting takes a third as long as a panel's products, so it serves a group of p
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deepity.backends.cpu.chunks import Context, Frames, Grid, each_group
 from deepity.backends.cpu.emitter import WORD, Emitter, Int, Real
 from deepity.backends.cpu.layout import View
-from deepity.backends.cpu.matrix_unit import BLOCK, LINE_BYTES, PIECE_BYTES, STEP_BYTES, in_use
+from deepity.backends.cpu.matrix_unit import (
+    BLOCK,
+    LINE_BYTES,
+    PIECE_BYTES,
+    STEP_BYTES,
+    Strip,
+    in_use,
+)
 from deepity.backends.cpu.moves import transposed
 from deepity.backends.cpu.pieces import PIECES, SIDE, TERMS, in_pieces, split_step
 from deepity.backends.cpu.products import Pass, each_part, each_pass
@@ -25,6 +32,9 @@ from deepity.backends.cpu.winograd import Rooms
 PASS_STEPS = 16  # of a product, whose pieces stay in the second-level cache
 GROUP_BYTES = 5 * 2**16  # of sums
 _OUTER_STEPS = OUTER_DEPTH // TERMS
+# A gradient's right operand is split two vectors at a time, and its steps lie in order.
+PAIR_BYTES = 2 * LINE_BYTES
+IN_ORDER = table(0, np.arange(2 * _OUTER_STEPS) * STEP_BYTES // 2, 0)
 
 
 class Room(NamedTuple):
@@ -40,13 +50,19 @@ class Room(NamedTuple):
 
 def room_for(grid: Grid, rooms: Rooms) -> Room:
     blocks = math.ceil(grid.chunk_samples * grid.chunk_positions / BLOCK)
-    right = _OUTER_STEPS * PIECES * SIDE * (grid.row_bytes + LINE_BYTES)
-    return Room(*rooms.of_size(2 * GROUP_BYTES + blocks * PASS_STEPS * STEP_BYTES + right))
+    return Room(*rooms.of_size(2 * GROUP_BYTES + blocks * PASS_STEPS * STEP_BYTES))
 
 
-def right_steps(row_bytes: int) -> NDArray[np.int64]:
-    """Segments for the pieces of a right operand that lie in the order of its steps."""
-    return table(0, np.arange(2 * _OUTER_STEPS) * (PIECES * SIDE * row_bytes // 2), 0)
+@contextmanager
+def _each_pair(
+    e: Emitter, grid: Grid, width: Int, first: Int, panels: Int
+) -> Iterator[list[tuple[Int, Int]]]:
+    """A group's vectors two by two, each as its panel in the group and its place in that. An odd
+    one goes twice."""
+    each = grid.row_bytes // LINE_BYTES
+    count = (panels * each).at_most((width + SIDE - 1) // SIDE - first * each)
+    with e.loop(0, count, 2) as vector:
+        yield [(x // each, x % each) for x in (vector, (vector + 1).at_most(count - 1))]
 
 
 def _store_pieces(e: Emitter, pieces: Sequence[Real], step: Int, row: Int, steps: Int) -> None:
@@ -63,6 +79,7 @@ def product(
     x: View,
     weights: View,
     parts: Parts,
+    width: Int,
     room: Room,
     multiply: Int,
     *,
@@ -85,14 +102,20 @@ def product(
             into = a + step * STEP_BYTES
             with e.loop(0, row_count) as row:
                 offset = e.load_word(rows + row * ROW_BYTES)
-                pair = (present[n].select(e.load(sources[n], offset), 0) for n in (0, 1))
-                _store_pieces(e, in_pieces(e, *pair, count=pieces), into, row, steps)
+                halves = (present[n].select(e.load(sources[n], offset), 0) for n in (0, 1))
+                _store_pieces(e, in_pieces(e, *halves, count=pieces), into, row, steps)
         starts = [e.load_word(listed + n * SEGMENT_BYTES, 1) for n in (0, 2 * steps)]
-        with e.loop(0, panels) as index:
-            b, tile = weights.at(panel=chunk.panel + index), chunk.tile + index * apart
-            restart = weights.at(panel=chunk.panel) + starts[1]
-            upcoming = (index + 1 < panels).select(b + weights.panel + starts[0], restart)
-            e.invoke(multiply, tile, first, rows, row_count, a, b, listed, steps, upcoming)
+        restart = weights.at(panel=chunk.panel) + starts[1]
+
+        def strip(panel: Int, vector: Int) -> Strip:
+            b, column = weights.at(panel=chunk.panel + panel), vector * LINE_BYTES
+            following = (panel + 1 < panels).select(b + weights.panel + starts[0], restart)
+            share = following + steps * pieces * SIDE * column
+            return Strip(chunk.tile + panel * apart + column, b + column, share)
+
+        with _each_pair(e, grid, width, chunk.panel, panels) as pair:
+            strips = e.on_stack([*strip(*pair[0]), *strip(*pair[1])])
+            e.invoke(multiply, strips, first, rows, row_count, a, listed, steps)
 
 
 def outer(
@@ -107,6 +130,7 @@ def outer(
     rows: Int,
     frames: Frames,
     listed: Int,
+    width: Int,
     room: Room,
     multiply: Int,
 ) -> None:
@@ -129,19 +153,28 @@ def outer(
                 for n, line in enumerate(transposed(e, block)):
                     e.store(line, lines, (half + n) * LINE_BYTES)
             with e.loop(0, SIDE) as row:
-                pair = [e.load(lines, (row + n) * LINE_BYTES) for n in (0, SIDE)]
+                halves = [e.load(lines, (row + n) * LINE_BYTES) for n in (0, SIDE)]
                 _store_pieces(
-                    e, in_pieces(e, *pair, count=PIECES), a + step * STEP_BYTES, top + row, steps
+                    e, in_pieces(e, *halves, count=PIECES), a + step * STEP_BYTES, top + row, steps
                 )
-        with e.loop(0, panels) as index:
-            panel, tile = right + index * y.panel, one.tile + index * apart
+        with _each_pair(e, grid, width, chunk.panel, panels) as pair:
+            sources = [right + panel * y.panel + vector * LINE_BYTES for panel, vector in pair]
             with e.loop(0, steps) as step:
-                into = b + e.load_word(listed + 2 * step * SEGMENT_BYTES, 1)
-                split_step(
-                    e, lambda k, at: term(1, panel + at, step * TERMS + k), into, grid.row_bytes
+
+                def read(k: Int, column: Int) -> Real:
+                    return term(1, (column > 0).select(*sources[::-1]), step * TERMS + k)
+
+                split_step(e, read, b + step * STEP_BYTES, PAIR_BYTES)
+            strips = [
+                Strip(
+                    one.tile + panel * apart + vector * LINE_BYTES,
+                    b + n * LINE_BYTES,
+                    right + (panel + 1) * y.panel + steps * TERMS * vector * LINE_BYTES,
                 )
-            operands = rows, chunk.positions, a, b, listed, steps
-            e.invoke(multiply, tile, one.held, *operands, panel + y.panel)
+                for n, (panel, vector) in enumerate(pair)
+            ]
+            two = e.on_stack([*strips[0], *strips[1]])
+            e.invoke(multiply, two, one.held, rows, chunk.positions, a, listed, steps)
 
 
 def _terms(e: Emitter, one: Pass, runs: Runs) -> tuple[Int, Callable[[int, Int, Int], Real]]:

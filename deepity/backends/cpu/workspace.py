@@ -53,7 +53,7 @@ class CPUWorkspace(Workspace):
 
     def may_round(self, product: Node) -> bool:
         if self.has_matrix_unit:
-            return pieces.suits(product)
+            return pieces.suits(product, is_rounded=True)
         return integers.repays_packing(product) and not frequencies.suits(product)
 
     def create(self, name: str, shape: Shape) -> None:
